@@ -1,0 +1,1 @@
+"""Running Triton replicas on this machine."""

@@ -1,0 +1,1 @@
+"""What the gateway and the models inside Triton share."""

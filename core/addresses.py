@@ -1,0 +1,33 @@
+"""Where a replica listens."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+_HOST = r"\[[0-9A-Fa-f:.]+\]|[\w.-]+"
+_ADDRESS = re.compile(
+    rf"(?P<host>{_HOST}):(?P<port>\d+)"
+    rf"(?:,metrics=(?:(?P<metrics_host>{_HOST}):)?(?P<metrics_port>\d+))?"
+)
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaAddress:
+    grpc: str
+    metrics: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read `HOST:PORT[,metrics=[HOST:]PORT]`. Triton's metrics default to the next port."""
+        match = _ADDRESS.fullmatch(text.replace(" ", ""))
+        if match is None:
+            raise ValueError(f"{text!r} is not HOST:PORT or HOST:PORT,metrics=PORT")
+        host, port = match["host"], int(match["port"])
+        metrics_port = int(match["metrics_port"] or port + 1)
+        if not (0 < port < 65536 and 0 < metrics_port < 65536):
+            raise ValueError(f"{text!r} needs ports from 1 to 65535")
+        return cls(f"{host}:{port}", f"{match['metrics_host'] or host}:{metrics_port}")

@@ -1,0 +1,1 @@
+"""The one YAML file that drives the repository and the gateway."""

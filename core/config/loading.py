@@ -1,0 +1,117 @@
+"""Reading a config file, and saying where it is wrong."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from headrace.core.config.schema import Checkpoint, Config, WrongKey
+from headrace.core.errors import ConfigError
+
+DEFAULT_CONFIG = Path(str(resources.files("headrace.configs") / "default.yaml"))
+MAX_CONFIG_BYTES = 4 << 20
+
+_SECTION = "expected keys and values, indented under it"
+_PROBLEMS = {
+    "missing": "this key is required; add it",
+    "model_type": _SECTION,
+    "dict_type": _SECTION,
+    "list_type": "expected a list; write [one, two] or one `- item` a line",
+    "string_type": "expected text; put it in quotes",
+    "too_short": "it is empty; add an entry or remove the key",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"the key {key.value!r} appears twice; keep one"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def load_config(path: Path | None = None) -> Config:
+    """Read and check `path`, or the default config."""
+    path = path or DEFAULT_CONFIG
+    content = _read(path)
+    try:
+        config = Config.model_validate(yaml.load(content, _Loader))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path}: not a text file in UTF-8; save it as one") from None
+    except ValidationError as error:
+        root = yaml.compose(content, _Loader)
+        problems = (_describe(path, root, details) for details in error.errors())
+        raise ConfigError("\n".join(problems)) from None
+    if not config.pooled:
+        raise ConfigError(f"{path}: models: there is nothing to serve; add a model with a `source`")
+    return _with_absolute_sources(config, path.resolve().parent)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the config: {error.strerror}") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{path}: a config may be at most {MAX_CONFIG_BYTES >> 20} MB")
+    return content
+
+
+def _describe(path: Path, root: yaml.Node, details: ErrorDetails) -> str:
+    keys = [str(key) for key in details["loc"] if key != "[key]"]
+    cause = details.get("ctx", {}).get("error")
+    if isinstance(cause, WrongKey):
+        keys += cause.path
+    problem = str(cause or _PROBLEMS.get(details["type"], ""))
+    if not problem:
+        expected = details["msg"].replace("Input should", "it must")
+        problem = f"found {details['input']!r:.60}, but {expected[0].lower()}{expected[1:]}"
+    return f"{path}:{_line_of(root, keys)}: {'.'.join(keys) or 'top level'}: {problem}"
+
+
+def _line_of(node: yaml.Node, keys: list[str]) -> int:
+    """The line of the deepest of `keys` that the file holds."""
+    mark = node.start_mark
+    for key in keys:
+        if isinstance(node, yaml.MappingNode):
+            children = {str(name.value): (name, value) for name, value in node.value}
+        elif isinstance(node, yaml.SequenceNode):
+            children = {str(index): (item, item) for index, item in enumerate(node.value)}
+        else:
+            break
+        if key not in children:
+            break
+        heading, node = children[key]
+        mark = heading.start_mark
+    return int(mark.line) + 1
+
+
+def _with_absolute_sources(config: Config, base: Path) -> Config:
+    """A folder is named relative to the config file, wherever the command is run."""
+
+    def anchored(checkpoint: Checkpoint) -> Checkpoint:
+        folder = base / Path(checkpoint.source).expanduser()
+        if folder.is_dir() or checkpoint.source.startswith((".", "~")):
+            return checkpoint.model_copy(update={"source": str(folder.resolve())})
+        return checkpoint
+
+    return config.model_copy(
+        update={
+            "models": {name: anchored(llm) for name, llm in config.models.items()},
+            "embedders": {name: anchored(each) for name, each in config.embedders.items()},
+            "classifier": anchored(config.classifier),
+        }
+    )

@@ -1,0 +1,1 @@
+"""The tensors that clients send (text) and that engines take (tokens)."""

@@ -1,0 +1,141 @@
+"""The token contract: that of NVIDIA's `tensorrt_llm` model. Every engine speaks it."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from headrace.core.contracts import shared
+from headrace.core.contracts.tensors import Inputs, Tensor, TensorSpec, by_name
+from headrace.core.errors import InvalidRequest
+from headrace.core.requests import Sampling, TokenRequest, Tokens
+
+INPUTS = by_name(
+    TensorSpec("input_ids", "INT32", (-1,)),
+    TensorSpec("input_lengths", "INT32", optional=False),
+    TensorSpec("request_output_len", "INT32", optional=False),
+    TensorSpec("streaming", "BOOL"),
+    TensorSpec("stop", "BOOL"),
+    TensorSpec("stop_words_list", "INT32", (2, -1)),
+    TensorSpec("bad_words_list", "INT32", (2, -1)),
+    TensorSpec("runtime_top_k", "INT32"),
+    TensorSpec("runtime_top_p", "FP32"),
+    *shared.SPECS,
+    TensorSpec("len_penalty", "FP32"),
+    TensorSpec("embedding_bias", "FP32", (-1,)),
+    TensorSpec("return_error", "BOOL"),
+)
+
+OUTPUTS = by_name(
+    TensorSpec("output_ids", "INT32", (-1, -1)),
+    TensorSpec("sequence_length", "INT32", (-1,)),
+    TensorSpec("num_input_tokens", "INT32"),
+    TensorSpec("num_output_tokens", "INT32"),
+    # Ours alone, with `return_error`. A call between models loses an error in mid-stream, so
+    # the router asks for failures as data.
+    TensorSpec("error", "BYTES"),
+)
+
+TOKEN_OUTPUTS = ("output_ids", "sequence_length")
+
+_NEUTRAL_VALUES = shared.NEUTRAL_VALUES | {"len_penalty": (0.0, 1.0), "embedding_bias": (0.0,)}
+
+
+def write_request(request: TokenRequest) -> list[Tensor]:
+    sampling = request.sampling
+    scalars: dict[str, float] = {
+        "input_lengths": len(request.prompt),
+        "request_output_len": request.max_tokens,
+        "streaming": request.stream,
+        "exclude_input_in_output": True,
+        **_spelled_out(sampling),
+    }
+    if request.end_id is not None:
+        scalars["end_id"] = request.end_id
+    if request.min_tokens:
+        scalars["min_tokens"] = request.min_tokens
+    tensors = [Tensor("input_ids", "INT32", (1, len(request.prompt)), request.prompt)]
+    tensors += [INPUTS[name].of(value) for name, value in scalars.items()]
+    if request.stop_sequences:
+        tensors.append(_write_sequences("stop_words_list", request.stop_sequences))
+    if request.banned_sequences:
+        tensors.append(_write_sequences("bad_words_list", request.banned_sequences))
+    return tensors
+
+
+def write_stop() -> list[Tensor]:
+    """Sent under a running request's id, this ends it. The required inputs must be there."""
+    values = {"stop": True, "input_lengths": 1, "request_output_len": 1}
+    return [INPUTS[name].of(value) for name, value in values.items()]
+
+
+def read_request(inputs: Inputs) -> TokenRequest:
+    """Read a request with TensorRT-LLM's defaults: greedy without top_k or top_p, and seed 0."""
+    inputs.refuse_unless_neutral(_NEUTRAL_VALUES)
+    prompt = inputs.all("input_ids")
+    if (length := inputs.one("input_lengths")) != len(prompt):
+        raise InvalidRequest(f"input_lengths is {length}, but input_ids has {len(prompt)} tokens")
+    inputs.at_least("request_output_len", 1)
+    top_k, top_p = inputs.one("runtime_top_k", 0), inputs.one("runtime_top_p", 0.0)
+    end_id = inputs.one("end_id", -1)
+    return TokenRequest(
+        prompt=list(prompt),
+        max_tokens=inputs.one("request_output_len"),
+        min_tokens=inputs.at_least("min_tokens", 0) or 0,
+        sampling=Sampling(
+            temperature=inputs.one("temperature", 1.0),
+            top_k=top_k if top_k or top_p else 1,
+            top_p=top_p or 1.0,
+            seed=inputs.one("seed", 0),
+            **shared.penalties(inputs),
+        ),
+        end_id=end_id if end_id >= 0 else None,
+        stop_sequences=_read_sequences(inputs, "stop_words_list"),
+        banned_sequences=_read_sequences(inputs, "bad_words_list"),
+        stream=inputs.one("streaming", False),
+    )
+
+
+def write_tokens(tokens: Sequence[int]) -> list[Tensor]:
+    return [
+        Tensor("output_ids", "INT32", (1, 1, len(tokens)), tokens),
+        OUTPUTS["sequence_length"].of(len(tokens)),
+    ]
+
+
+def read_tokens(outputs: Mapping[str, Tensor]) -> Sequence[int]:
+    """The tokens of one response, less any padding. A bare final response has none."""
+    if "output_ids" not in outputs:
+        return ()
+    return outputs["output_ids"].values[: outputs["sequence_length"].values[0]]
+
+
+def _spelled_out(sampling: Sampling) -> dict[str, float]:
+    """TensorRT-LLM ignores a temperature that comes alone, and has a fixed default seed."""
+    neutral = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+    values: dict[str, float] = {
+        name: value for name in neutral if (value := getattr(sampling, name)) != neutral[name]
+    }
+    if sampling.greedy:
+        return values | {"runtime_top_k": 1}
+    return values | {
+        "temperature": sampling.temperature,
+        "runtime_top_k": sampling.top_k,
+        "runtime_top_p": sampling.top_p,
+        "seed": sampling.seed,
+    }
+
+
+def _write_sequences(name: str, sequences: Sequence[Tokens]) -> Tensor:
+    """Row 0 is all the tokens joined; row 1 is where each sequence ends, padded with -1."""
+    joined = list(itertools.chain(*sequences))
+    ends = list(itertools.accumulate(map(len, sequences)))
+    padding = [-1] * (len(joined) - len(ends))
+    return Tensor(name, "INT32", (1, 2, len(joined)), [*joined, *ends, *padding])
+
+
+def _read_sequences(inputs: Inputs, name: str) -> tuple[Tokens, ...]:
+    values = inputs.all(name)
+    width = len(values) // 2
+    bounds = list(itertools.pairwise([0, *(end for end in values[width:] if end > 0)]))
+    if any(not start < end <= width for start, end in bounds):
+        raise InvalidRequest(f"the second row of {name} must hold rising offsets into the first")
+    return tuple(tuple(values[start:end]) for start, end in bounds)

@@ -1,0 +1,65 @@
+"""Failures with a message for a person: what is wrong, where, and what to do."""
+
+import difflib
+import enum
+from collections.abc import Iterable
+
+
+class HeadraceError(Exception):
+    """Shown as its message alone, never as a traceback."""
+
+
+class ConfigError(HeadraceError):
+    """A config file or an option is wrong."""
+
+
+class SetupError(HeadraceError):
+    """This machine lacks something: a model, a package, a free port."""
+
+
+class Code(enum.Enum):
+    """Why a request failed, under gRPC's names."""
+
+    CANCELLED = enum.auto()
+    DEADLINE_EXCEEDED = enum.auto()
+    FAILED_PRECONDITION = enum.auto()
+    INTERNAL = enum.auto()
+    INVALID_ARGUMENT = enum.auto()
+    NOT_FOUND = enum.auto()
+    RESOURCE_EXHAUSTED = enum.auto()
+    UNAVAILABLE = enum.auto()
+    UNIMPLEMENTED = enum.auto()
+
+
+class RequestError(HeadraceError):
+    """One request failed. Its message never quotes the prompt."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class InvalidRequest(RequestError):
+    """The client's own mistake."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.INVALID_ARGUMENT, message)
+
+
+_QUOTED_CHARS = 80
+_LISTED_NAMES = 30
+
+
+def quote(name: str) -> str:
+    """Quote a name that a client chose, short enough for a gRPC status."""
+    return repr(name if len(name) <= _QUOTED_CHARS else name[:_QUOTED_CHARS] + "...")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the closest known one, or the choice."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name[:_QUOTED_CHARS].lower(), names, n=1):
+        return f"did you mean {close[0]!r}?"
+    if not names:
+        return "there are none"
+    return "use one of " + ", ".join(names[:_LISTED_NAMES])

@@ -1,0 +1,78 @@
+"""Finding a model's files: in a folder, or on the Hugging Face Hub.
+
+huggingface_hub does the work, so HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFLINE apply.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from headrace.core.config.schema import Checkpoint, Encoder
+from headrace.core.errors import SetupError
+
+_TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+def fetch_text_files(checkpoint: Checkpoint) -> Path:
+    """The folder with a model's settings and tokenizer; its weights may be absent."""
+    return _fetch(checkpoint, _TEXT_FILES, required=["tokenizer.json"])
+
+
+def fetch_llm(checkpoint: Checkpoint) -> Path:
+    patterns = [*_TEXT_FILES, "model*.safetensors", "model.safetensors.index.json"]
+    return _fetch(checkpoint, patterns, required=["config.json", "model*.safetensors"])
+
+
+def fetch_encoder(encoder: Encoder) -> Path:
+    # Large ONNX models keep their weights beside the graph, as model.onnx_data.
+    patterns = [*_TEXT_FILES, f"{encoder.file}*"]
+    return _fetch(encoder, patterns, required=["tokenizer.json", encoder.file])
+
+
+def _fetch(checkpoint: Checkpoint, patterns: Sequence[str], required: Sequence[str]) -> Path:
+    folder = Path(checkpoint.source)
+    advice = ""
+    if not folder.is_dir():
+        if folder.is_absolute():
+            raise SetupError(f"the model folder {folder} does not exist")
+        folder = _download(checkpoint, patterns)
+        advice = ", or the Hub is out of reach and the file is not cached"
+    for pattern in required:
+        if not any(folder.glob(pattern)):
+            raise SetupError(f"{checkpoint.source} has no {pattern}{advice}")
+    return folder
+
+
+def _download(checkpoint: Checkpoint, patterns: Sequence[str]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                checkpoint.source, revision=checkpoint.revision, allow_patterns=list(patterns)
+            )
+        )
+    except Exception as error:  # the Hub client's versions raise from different HTTP libraries
+        raise SetupError(f"cannot download {checkpoint.source}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    response = getattr(error.__cause__ or error, "response", None)
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        return "it is not cached, and HF_HUB_OFFLINE is set"
+    if isinstance(error, hub_errors.HFValidationError):
+        return "that is neither a folder nor a Hub id such as owner/name"
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return "it has no such revision"
+    if getattr(response, "status_code", None) in (401, 403, 404):
+        return "check its name; if it is private or gated, get access and set HF_TOKEN"
+    if isinstance(error, hub_errors.LocalEntryNotFoundError):
+        return "the Hub is out of reach, and it is not cached"
+    return " ".join(str(error).split())

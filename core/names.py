@@ -1,0 +1,20 @@
+"""Names that clients and operators rely on. Light enough for `--help` to import."""
+
+import re
+from typing import Final, Literal, get_args
+
+ENSEMBLE: Final = "ensemble"
+CLASSIFIER: Final = "classifier"
+ROUTER: Final = "router"
+RESERVED_NAMES: Final = (ENSEMBLE, CLASSIFIER, ROUTER)
+
+PolicyName = Literal["token-load", "least-request", "power-of-two", "round-robin"]
+POLICY_NAMES: Final[tuple[PolicyName, ...]] = get_args(PolicyName)
+DEFAULT_POLICY: Final = "token-load"
+
+
+def check_name(name: str) -> str:
+    """A name becomes a folder, a metric label and part of a command line."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise ValueError("a name is up to 64 letters, digits and _.- and starts with no symbol")
+    return name

@@ -1,0 +1,92 @@
+"""Everything about one LLM's text: its tokenizer, chat template, end tokens and context."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from headrace.core.checkpoint import read_settings
+from headrace.core.errors import InvalidRequest, SetupError
+from headrace.core.text.chat import ChatTemplate, Message, template_source
+from headrace.core.text.decoding import ANCHOR, IncrementalDecoder
+from headrace.core.text.tokenizer import Tokenizer
+
+_UNSTATED_LENGTH = 10**9  # transformers saves a huge model_max_length to mean "unknown"
+
+
+class TextCodec:
+    def __init__(self, folder: Path, context_limit: int | None = None) -> None:
+        model = read_settings(folder / "config.json")
+        settings = read_settings(folder / "special_tokens_map.json") | read_settings(
+            folder / "tokenizer_config.json"
+        )
+        named = _named_tokens(settings)
+        source = template_source(folder, settings)
+
+        self.tokenizer = Tokenizer(folder)
+        self.chat = ChatTemplate(source, named, self.tokenizer) if source else None
+        self.context_tokens = _context_tokens(folder, model, settings, context_limit)
+        self.end_ids = _distinct_ids(
+            self.tokenizer.special_tokens.get(named.get("eos_token", "")),
+            read_settings(folder / "generation_config.json").get("eos_token_id"),
+            model.get("eos_token_id"),
+        )
+        self._anchor = self.tokenizer.encode(ANCHOR)
+
+    def encode_text(self, text: str) -> list[int]:
+        """Tokenize a prompt as it is, special tokens included."""
+        self._refuse_hopeless(len(text))
+        return self._fitting(self.tokenizer.encode(text, framed=True))
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        if self.chat is None:
+            raise InvalidRequest("the model has no chat template, so it takes only plain prompts")
+        self._refuse_hopeless(sum(len(message["content"]) for message in messages))
+        return self._fitting(self.chat.encode(messages))
+
+    def decoder(self, *, continues_text: bool) -> IncrementalDecoder:
+        return IncrementalDecoder(self.tokenizer, self._anchor, continues_text=continues_text)
+
+    def _refuse_hopeless(self, chars: int) -> None:
+        """Spare the tokenizer a text that would not fit even as the longest token repeated."""
+        if chars > self.context_tokens * self.tokenizer.longest_token_chars:
+            raise self._too_long(f"{chars} characters")
+
+    def _fitting(self, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise InvalidRequest("the prompt is empty once tokenized")
+        if len(tokens) >= self.context_tokens:
+            raise self._too_long(f"{len(tokens)} tokens")
+        return tokens
+
+    def _too_long(self, size: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"the prompt is too long: it has {size}, and the model's context holds "
+            f"{self.context_tokens} tokens, answer included"
+        )
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """Such as bos_token, which is saved either as its text or as an object that holds it."""
+    return {
+        name: value["content"] if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token") and isinstance(value, str | dict)
+    }
+
+
+def _context_tokens(
+    folder: Path, model: dict[str, Any], tokenizer: dict[str, Any], limit: int | None
+) -> int:
+    stated = model.get("max_position_embeddings") or tokenizer.get("model_max_length")
+    known = [int(each) for each in (stated, limit) if each and each < _UNSTATED_LENGTH]
+    if not known:
+        raise SetupError(f"{folder} does not state a context length; add the model's config.json")
+    return min(known)
+
+
+def _distinct_ids(*groups: int | list[int] | None) -> tuple[int, ...]:
+    ids: list[int] = []
+    for group in groups:
+        if group is not None:
+            ids += group if isinstance(group, list) else [group]
+    return tuple(dict.fromkeys(ids))

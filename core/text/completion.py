@@ -1,0 +1,109 @@
+"""One request's way from text to tokens and back. The gateway and the router both run it."""
+
+from collections.abc import Iterable
+
+from headrace.core.config.schema import Intent
+from headrace.core.errors import InvalidRequest
+from headrace.core.intents import conversation
+from headrace.core.requests import Finish, TextEvent, TextRequest, TokenRequest, Tokens
+from headrace.core.text.codec import TextCodec
+from headrace.core.text.stops import StopScanner
+
+DEFAULT_MAX_TOKENS = 256
+
+
+class Completion:
+    """Send `token_request` to an engine, `feed` its tokens back until `done`, then `finish`."""
+
+    def __init__(self, codec: TextCodec, request: TextRequest, intent: Intent | None) -> None:
+        self._end_ids = _end_ids(codec, request)
+        self.token_request = _token_request(codec, request, intent, self._end_ids)
+        self._stream = request.stream
+        self._decoder = codec.decoder(continues_text=intent is None)
+        self._stops = StopScanner(request.stop_words)
+        self._unsent = [request.text] if request.echo else []
+        self._ended = False
+        self.output_tokens = 0
+
+    @property
+    def cut_short(self) -> bool:
+        """A stop string ended the answer, so the engine is still going and must be stopped."""
+        return self._stops.stopped
+
+    @property
+    def done(self) -> bool:
+        return self._ended or self.cut_short or self._at_limit
+
+    @property
+    def _at_limit(self) -> bool:
+        return self.output_tokens >= self.token_request.max_tokens
+
+    def feed(self, tokens: Iterable[int]) -> TextEvent | None:
+        """Take the next tokens, and give what the client should be sent now, if anything."""
+        for token in tokens:
+            if self.done:
+                break
+            if token in self._end_ids:
+                self._ended = True
+                break
+            self.output_tokens += 1
+            self._unsent.append(self._stops.push(self._decoder.push(token)))
+        if self._stream and not self.done and (text := self._take_unsent()):
+            return TextEvent(text)
+        return None
+
+    def finish(self) -> TextEvent:
+        if not self.cut_short:
+            self._unsent += [self._stops.push(self._decoder.flush()), self._stops.flush()]
+        # Engines give no reason. One that ends short of the limit has met its end token.
+        finish = Finish(
+            reason="length" if self._at_limit and not self.cut_short else "stop",
+            input_tokens=len(self.token_request.prompt),
+            output_tokens=self.output_tokens,
+        )
+        return TextEvent(self._take_unsent(), finish)
+
+    def _take_unsent(self) -> str:
+        text = "".join(self._unsent)
+        self._unsent.clear()
+        return text
+
+
+def _end_ids(codec: TextCodec, request: TextRequest) -> Tokens:
+    if request.end_id is None:
+        return codec.end_ids
+    if request.end_id >= (size := codec.tokenizer.vocab_size):
+        raise InvalidRequest(f"end_id is {request.end_id}, but the vocabulary has {size} tokens")
+    return (request.end_id,) if request.end_id >= 0 else ()
+
+
+def _token_request(
+    codec: TextCodec, request: TextRequest, intent: Intent | None, end_ids: Tokens
+) -> TokenRequest:
+    if intent is None:
+        prompt = codec.encode_text(request.text)
+    else:
+        prompt = codec.encode_chat(conversation(intent, request.text))
+    default = (intent and intent.max_tokens) or DEFAULT_MAX_TOKENS
+    wanted = request.max_tokens or max(default, request.min_tokens)
+    max_tokens = min(wanted, codec.context_tokens - len(prompt))
+    return TokenRequest(
+        prompt=prompt,
+        max_tokens=max_tokens,
+        min_tokens=min(request.min_tokens, max_tokens),
+        sampling=request.sampling,
+        # An engine takes one end token, and Llama 3.1 has three.
+        end_id=end_ids[0] if end_ids else None,
+        stop_sequences=tuple((token,) for token in end_ids[1:]),
+        banned_sequences=_spellings(codec, request.bad_words),
+        # Stop strings are found here, so the tokens must come as they are made.
+        stream=request.stream or bool(request.stop_words),
+    )
+
+
+def _spellings(codec: TextCodec, words: tuple[str, ...]) -> tuple[Tokens, ...]:
+    """A word has other tokens at the start of a line than after a space."""
+    if not words:
+        return ()
+    encoded = codec.tokenizer.encode_all([*words, *(f" {word}" for word in words)])
+    return tuple(dict.fromkeys(tuple(tokens) for tokens in encoded if tokens))

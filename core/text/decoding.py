@@ -1,0 +1,42 @@
+"""Turning tokens into text as they arrive.
+
+A token cannot be decoded alone. One character may span several, and SentencePiece drops the
+space that opens a text. So tokens wait until they end on a whole character, and are decoded
+behind a fixed anchor, whose own text is then cut off.
+"""
+
+from headrace.core.text.tokenizer import Tokenizer
+
+ANCHOR = "a"
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class IncrementalDecoder:
+    def __init__(self, tokenizer: Tokenizer, anchor: list[int], *, continues_text: bool) -> None:
+        """`anchor` is ANCHOR's tokens. A new text, unlike a continuation, loses its first space."""
+        self._tokenizer = tokenizer
+        self._anchor = anchor
+        self._window: list[int] = []
+        self._known_chars = 0
+        if continues_text:
+            self._start_window()
+
+    def push(self, token: int) -> str:
+        """The characters that `token` completes."""
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window)
+        whole = text.rstrip(_UNFINISHED)
+        new = whole[self._known_chars :]
+        if text and len(whole) == len(text):
+            self._start_window()
+        else:
+            self._known_chars += len(new)
+        return new
+
+    def flush(self) -> str:
+        """What is left of a character that was never finished."""
+        return self._tokenizer.decode(self._window)[self._known_chars :]
+
+    def _start_window(self) -> None:
+        self._window = self._anchor.copy()
+        self._known_chars = len(ANCHOR)

@@ -1,0 +1,51 @@
+"""The one module that knows both APIs of `tokenizers`.
+
+transformers holds the library at 0.22. A plain install gets 1.0, which is far faster, and where
+a tokenizer is compiled before use.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from headrace.core.errors import SetupError
+
+
+class Tokenizer:
+    """Never pads and never truncates, whatever tokenizer.json asks for."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            loaded = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"cannot read {path}: {error}") from None
+        if hasattr(loaded, "compile"):
+            loaded.padding = loaded.truncation = None
+            self._tokenizer = loaded.compile()
+            added = self._tokenizer.added_tokens
+        else:
+            loaded.no_padding()
+            loaded.no_truncation()
+            self._tokenizer = loaded
+            added = loaded.get_added_tokens_decoder()
+        vocabulary = self._tokenizer.get_vocab()
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.longest_token_chars: int = max(map(len, vocabulary))
+        self.special_tokens: dict[str, int] = {
+            token.content: token_id for token_id, token in added.items() if token.special
+        }
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        """`framed` adds the tokens that the model expects around a text, such as BOS."""
+        return self.encode_all([text], framed=framed)[0]
+
+    def encode_all(self, texts: Sequence[str], *, framed: bool = False) -> list[list[int]]:
+        # In 0.22 only the batch call lets other threads run meanwhile.
+        encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=framed)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return text

@@ -1,0 +1,1 @@
+"""The built-in LLM engine. It knows PyTorch and token ids, and nothing of Triton."""

@@ -1,0 +1,122 @@
+"""The engine's loop: schedule, run, finish."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import torch
+
+from headrace.core.errors import InvalidRequest
+from headrace.core.requests import TokenRequest
+from headrace.runtime.engine.attention import Batch, cache_shape
+from headrace.runtime.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from headrace.runtime.engine.model import Model
+from headrace.runtime.engine.sampler import sample
+from headrace.runtime.engine.scheduler import Scheduler
+from headrace.runtime.engine.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What one step added to one answer."""
+
+    sequence: Sequence
+    tokens: list[int]
+    finished: bool
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    running: int
+    waiting: int
+    prefilling: int
+    max_batch_size: int
+    blocks: int
+    free_blocks: int
+    reused_blocks: int
+    block_tokens: int
+
+
+class Engine:
+    """Not thread-safe: one thread adds, cancels and steps."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        context_tokens: int,
+        cache_tokens: int,
+        max_batch_size: int,
+        max_batch_tokens: int,
+        prefix_reuse: bool,
+    ) -> None:
+        self._model = model
+        self._context_tokens = context_tokens
+        self._pool = BlockPool(blocks_for(cache_tokens), prefix_reuse=prefix_reuse)
+        self._scheduler = Scheduler(self._pool, max_batch_size, max_batch_tokens)
+        shape = cache_shape(model.architecture, self._pool.size * BLOCK_TOKENS)
+        self._cache = torch.empty(shape, dtype=model.dtype, device=model.device)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
+    def add(self, request: TokenRequest) -> Sequence:
+        """Queue a request. Its answer ends with the context at the latest."""
+        self._check(request)
+        room = self._context_tokens - len(request.prompt)
+        sequence = Sequence(replace(request, max_tokens=min(request.max_tokens, room)))
+        self._scheduler.waiting.append(sequence)
+        return sequence
+
+    def cancel(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+
+    def step(self) -> list[Progress]:
+        chunks = self._scheduler.schedule()
+        if not chunks:
+            return []
+        logits = self._model(Batch(chunks, self._cache, self._model.architecture))
+        for chunk in chunks:
+            self._pool.advance(chunk.sequence, chunk.end)
+        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
+        tokens = sample(logits, sequences)
+        return [self._append(*pair) for pair in zip(sequences, tokens, strict=True)]
+
+    def stats(self) -> EngineStats:
+        running = self._scheduler.running
+        return EngineStats(
+            running=len(running),
+            waiting=len(self._scheduler.waiting),
+            prefilling=sum(1 for sequence in running if not sequence.output_length),
+            max_batch_size=self._scheduler.max_batch_size,
+            blocks=self._pool.size,
+            free_blocks=self._pool.free,
+            reused_blocks=self._pool.reused,
+            block_tokens=BLOCK_TOKENS,
+        )
+
+    def _append(self, sequence: Sequence, token: int) -> Progress:
+        request = sequence.request
+        if token == request.end_id:
+            progress = Progress(sequence, [], finished=True)
+        else:
+            sequence.tokens.append(token)
+            stopped = any(map(sequence.ends_with, request.stop_sequences))
+            at_limit = sequence.output_length >= request.max_tokens
+            progress = Progress(sequence, [token], finished=stopped or at_limit)
+        if progress.finished:
+            self._scheduler.remove(sequence)
+        return progress
+
+    def _check(self, request: TokenRequest) -> None:
+        """A bad id would fail a whole step, and everyone else's requests with it."""
+        if not 0 < len(request.prompt) < self._context_tokens:
+            raise InvalidRequest(
+                f"the prompt has {len(request.prompt)} tokens; it needs at least one, and the "
+                f"context holds {self._context_tokens}, answer included"
+            )
+        vocab_size = self._model.architecture.vocab_size
+        words = request.stop_sequences + request.banned_sequences
+        for token in itertools.chain(request.prompt, [request.end_id or 0], *words):
+            if not 0 <= token < vocab_size:
+                raise InvalidRequest(f"token id {token} is outside the vocabulary of {vocab_size}")

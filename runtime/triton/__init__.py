@@ -1,0 +1,1 @@
+"""Triton Python models: each adapts a part of the runtime to tensors."""

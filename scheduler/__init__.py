@@ -1,0 +1,1 @@
+"""The gateway: front ends, one dispatch path, and the replicas behind it."""

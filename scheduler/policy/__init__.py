@@ -1,0 +1,1 @@
+"""Where a request goes. Nothing here does I/O or reads a clock."""

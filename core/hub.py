@@ -5,9 +5,11 @@ huggingface_hub does the work, so HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFL
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from headrace.core.config.schema import Checkpoint, Encoder
 from headrace.core.errors import SetupError
@@ -20,6 +22,13 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+
+
+class _SlowProgress(tqdm):
+    """A progress bar that stays hidden when everything is cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **{**options, "delay": 1.0})  # type: ignore[no-untyped-call]
 
 
 def fetch_text_files(checkpoint: Checkpoint) -> Path:
@@ -56,7 +65,10 @@ def _download(checkpoint: Checkpoint, patterns: Sequence[str]) -> Path:
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                checkpoint.source, revision=checkpoint.revision, allow_patterns=list(patterns)
+                checkpoint.source,
+                revision=checkpoint.revision,
+                allow_patterns=list(patterns),
+                tqdm_class=_SlowProgress,
             )
         )
     except Exception as error:  # the Hub client's versions raise from different HTTP libraries

@@ -8,6 +8,9 @@ CLASSIFIER: Final = "classifier"
 ROUTER: Final = "router"
 RESERVED_NAMES: Final = (ENSEMBLE, CLASSIFIER, ROUTER)
 
+LLM_NAMES_PARAMETER: Final = "llm_model_names"
+"""In the router's config.pbtxt: the LLMs that it calls, which no ensemble step shows."""
+
 PolicyName = Literal["token-load", "least-request", "power-of-two", "round-robin"]
 POLICY_NAMES: Final[tuple[PolicyName, ...]] = get_args(PolicyName)
 DEFAULT_POLICY: Final = "token-load"

@@ -52,6 +52,7 @@ def load_config(path: Path | None = None) -> Config:
         raise ConfigError(f"{path}: not a text file in UTF-8; save it as one") from None
     except ValidationError as error:
         root = yaml.compose(content, _Loader)
+        assert root, "an empty file is a valid, empty config"
         problems = (_describe(path, root, details) for details in error.errors())
         raise ConfigError("\n".join(problems)) from None
     if not config.pooled:

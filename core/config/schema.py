@@ -176,6 +176,11 @@ class Config(Section):
         implied = "chat" if "chat" in self.intents else next(iter(self.intents), None)
         return self.classifier.default_intent or implied
 
+    def objectives(self, model: str, intent: Intent | None = None) -> Objectives | None:
+        """The intent's, or else the model's, or else the gateway's."""
+        llm = self.models.get(model)
+        return (intent.slo if intent else None) or (llm.slo if llm else None) or self.gateway.slo
+
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         owners = dict.fromkeys(RESERVED_NAMES, "Headrace itself")

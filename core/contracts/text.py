@@ -36,6 +36,11 @@ OUTPUTS = by_name(
     TensorSpec("num_output_tokens", "INT32"),
 )
 
+# Inside Triton a Python model cannot set response parameters, so the route is two more outputs.
+ROUTER_OUTPUTS = by_name(
+    *OUTPUTS.values(), TensorSpec("intent", "BYTES"), TensorSpec("routed_model", "BYTES")
+)
+
 _NEUTRAL_VALUES = shared.NEUTRAL_VALUES | {
     "length_penalty": (0.0, 1.0),
     "decoder_text_input": (b"",),

@@ -6,7 +6,6 @@ doubles a context, so one long sequence does not make the short ones pay.
 """
 
 import itertools
-from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -22,71 +21,74 @@ _SHORT_CONTEXT_TOKENS = 128  # below this, another group costs more than the pad
 
 @dataclass(frozen=True, slots=True)
 class _Group:
-    rows: Tensor
-    """[chunks, chunk size]: where the chunks' tokens are in the flat list."""
+    rows: slice
+    """Where the chunks' tokens are in the flat list."""
     slots: Tensor
-    """[chunks, context]: where their contexts are in the cache."""
+    """Where their contexts are in the cache, one after another."""
     mask: Tensor
+    """[chunks, 1, queries, context], added to the scores."""
+
+
+def _kind(chunk: Chunk) -> tuple[int, int]:
+    return chunk.size, (max(chunk.end, _SHORT_CONTEXT_TOKENS) - 1).bit_length()
 
 
 class Batch:
     """One step's chunks as tensors."""
 
     def __init__(self, chunks: list[Chunk], cache: Tensor, architecture: Architecture) -> None:
-        def tensor(values: list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.long, device=cache.device)
-
         self._cache = cache
         self._heads_per_key = architecture.heads // architecture.kv_heads
+        chunks = sorted(chunks, key=_kind)
         placed = [(each.sequence, at) for each in chunks for at in range(each.start, each.end)]
-        self.tokens = tensor([sequence.tokens[at] for sequence, at in placed])
-        self.positions = tensor([at for _, at in placed])
-        blocks = tensor([sequence.blocks[at // BLOCK_TOKENS] for sequence, at in placed])
+        self.tokens = self._tensor([sequence.tokens[at] for sequence, at in placed])
+        self.positions = self._tensor([at for _, at in placed])
+        blocks = self._tensor([sequence.blocks[at // BLOCK_TOKENS] for sequence, at in placed])
         self._slots = blocks * BLOCK_TOKENS + self.positions % BLOCK_TOKENS
 
-        sampled_rows = []
-        alike: dict[tuple[int, int], list[tuple[Chunk, int]]] = defaultdict(list)
-        for chunk, end in zip(chunks, itertools.accumulate(c.size for c in chunks), strict=True):
-            magnitude = (max(chunk.end, _SHORT_CONTEXT_TOKENS) - 1).bit_length()
-            alike[chunk.size, magnitude].append((chunk, end - chunk.size))
-            if chunk.samples:
-                sampled_rows.append(end - 1)
-        self.sampled_rows = tensor(sampled_rows)
-        self._groups = [self._group(members) for members in alike.values()]
+        ends = itertools.accumulate(chunk.size for chunk in chunks)
+        sampled = [(chunk, end) for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
+        self.sampled_sequences = [chunk.sequence for chunk, _ in sampled]
+        self.sampled_rows = self._tensor([end - 1 for _, end in sampled])
+
+        self._groups: list[_Group] = []
+        for _, alike in itertools.groupby(chunks, key=_kind):
+            first_row = self._groups[-1].rows.stop if self._groups else 0
+            self._groups.append(self._group(list(alike), first_row))
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Store this step's keys and values, then attend. Each is [tokens, heads, head size]."""
         cache = self._cache[layer]
-        cache.index_copy_(0, self._slots, torch.stack([keys, values], dim=1))
-        result = torch.empty_like(queries)
-        for group in self._groups:
-            context = cache.index_select(0, group.slots.flatten()).unflatten(0, group.slots.shape)
-            context_keys, context_values = context.permute(2, 0, 3, 1, 4)
-            # Heads that share a key become extra rows of one query, so keys are never repeated.
-            shared = queries[group.rows].unflatten(2, (-1, self._heads_per_key)).transpose(1, 2)
-            attended = scaled_dot_product_attention(
-                shared.flatten(2, 3), context_keys, context_values, attn_mask=group.mask
-            )
-            result[group.rows] = attended.reshape(shared.shape).transpose(1, 2).flatten(2, 3)
-        return result.flatten(1)
+        cache[self._slots] = torch.stack([keys, values], dim=1)
+        results = [self._attend(group, queries[group.rows], cache) for group in self._groups]
+        return torch.cat(results) if len(results) > 1 else results[0]
 
-    def _group(self, members: list[tuple[Chunk, int]]) -> _Group:
-        device = self._cache.device
-        chunks = [chunk for chunk, _ in members]
+    def _attend(self, group: _Group, queries: Tensor, cache: Tensor) -> Tensor:
+        chunks = len(group.mask)
+        _, _, kv_heads, head_size = cache.shape
+        context = cache.index_select(0, group.slots).view(chunks, -1, 2, kv_heads, head_size)
+        keys, values = context.permute(2, 0, 3, 1, 4).unbind()
+        # Heads that share a key become extra rows of one query, so keys are never repeated.
+        shared = queries.view(chunks, -1, kv_heads, self._heads_per_key, head_size).transpose(1, 2)
+        result = scaled_dot_product_attention(shared.flatten(2, 3), keys, values, group.mask)
+        return result.reshape(shared.shape).transpose(1, 2).reshape(len(queries), -1)
+
+    def _group(self, chunks: list[Chunk], first_row: int) -> _Group:
+        rows = slice(first_row, first_row + len(chunks) * chunks[0].size)
+        positions = self.positions[rows].view(len(chunks), -1)
         width = blocks_for(max(chunk.end for chunk in chunks))
-        tables = [(chunk.sequence.blocks + [0] * width)[:width] for chunk in chunks]
-        first_rows = torch.tensor([row for _, row in members], device=device)
-        rows = first_rows[:, None] + torch.arange(chunks[0].size, device=device)
+        tables = self._tensor([(chunk.sequence.blocks + [0] * width)[:width] for chunk in chunks])
+        context = torch.arange(width * BLOCK_TOKENS, device=self._cache.device)
 
-        positions = self.positions[rows]
-        context = torch.arange(width * BLOCK_TOKENS, device=device)
-        # Padding repeats a sequence's last token. Unwritten memory may hold NaN, which no mask hides.
+        # Padding repeats the last token: unwritten memory may hold NaN, which no mask hides.
         written = torch.minimum(context, positions[:, -1:])
-        blocks = torch.tensor(tables, device=device).gather(1, written // BLOCK_TOKENS)
-        hidden = context > positions.repeat_interleave(self._heads_per_key, dim=1)[:, None, :, None]
-        mask = torch.zeros(hidden.shape, dtype=self._cache.dtype, device=device)
-        slots = blocks * BLOCK_TOKENS + written % BLOCK_TOKENS
-        return _Group(rows, slots, mask.masked_fill_(hidden, -torch.inf))
+        slots = tables.gather(1, written // BLOCK_TOKENS) * BLOCK_TOKENS + written % BLOCK_TOKENS
+        future = context > positions.repeat_interleave(self._heads_per_key, dim=1)[:, None, :, None]
+        mask = self._cache.new_zeros(future.shape).masked_fill_(future, -torch.inf)
+        return _Group(rows, slots.flatten(), mask)
+
+    def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._cache.device)
 
 
 def cache_shape(architecture: Architecture, tokens: int) -> tuple[int, ...]:

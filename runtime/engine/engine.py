@@ -75,10 +75,11 @@ class Engine:
         chunks = self._scheduler.schedule()
         if not chunks:
             return []
-        logits = self._model(Batch(chunks, self._cache, self._model.architecture))
+        batch = Batch(chunks, self._cache, self._model.architecture)
+        logits = self._model(batch)
         for chunk in chunks:
             self._pool.advance(chunk.sequence, chunk.end)
-        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
+        sequences = batch.sampled_sequences
         tokens = sample(logits, sequences)
         return [self._append(*pair) for pair in zip(sequences, tokens, strict=True)]
 

@@ -14,11 +14,10 @@ _NEGLIGIBLE = 2.0**-23  # of a weight scaled that far: well below float32's own 
 
 
 def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-    weight = weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
     if weight.is_cpu and dtype == torch.float32 and (packed := _pack_as_half(weight, bias)):
         return packed
-    return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+    return partial(torch.nn.functional.linear, weight=weight.to(dtype), bias=bias)
 
 
 def _pack_as_half(weight: Tensor, bias: Tensor | None) -> Linear | None:
@@ -30,16 +29,19 @@ def _pack_as_half(weight: Tensor, bias: Tensor | None) -> Linear | None:
     """
     if torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return None
-    _, exponent = math.frexp(float(weight.abs().max()))
+    lowest, highest = weight.aminmax()
+    _, exponent = math.frexp(max(-float(lowest), float(highest)))
     scale = 2.0 ** (_HALF_EXPONENT - exponent)
     scaled = weight * scale
-    if not (scaled.half().float() - scaled).abs_().max() <= _NEGLIGIBLE:
+    if not scaled.half().to(scaled.dtype).sub_(scaled).abs_().max() <= _NEGLIGIBLE:
         return None
-    packed = torch.ops.quantized.linear_prepack_fp16(scaled, None if bias is None else bias * scale)
+    scaled_bias = None if bias is None else bias * scale
+    packed = torch.ops.quantized.linear_prepack_fp16(scaled.float(), scaled_bias)
     product = torch.ops.quantized.linear_dynamic_fp16.default
+    unscale = torch.tensor(1 / scale)
 
     def linear(rows: Tensor) -> Tensor:
         result: Tensor = product(rows, packed)
-        return result.mul_(1 / scale)
+        return result.mul_(unscale)
 
     return linear

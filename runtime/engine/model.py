@@ -43,15 +43,17 @@ class Layer:
     def __call__(self, hidden: Tensor, batch: Batch, rotate: rotary.Rotation) -> Tensor:
         hidden = hidden + self._attention(self._attention_norm(hidden), batch, rotate)
         gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, dim=-1)
-        return hidden + self._down(silu(gate) * up)
+        return hidden + self._down(silu(gate).mul_(up))
 
     def _attention(self, hidden: Tensor, batch: Batch, rotate: rotary.Rotation) -> Tensor:
         heads = self._qkv(hidden).view(len(hidden), -1, self._head_size)
         queries, keys, values = heads.split_with_sizes(self._head_counts, dim=1)
         if self._head_norms:
             query_norm, key_norm = self._head_norms
-            queries, keys = query_norm(queries), key_norm(keys)
-        return self._output(batch.attend(self._index, rotate(queries), rotate(keys), values))
+            queries.copy_(query_norm(queries))
+            keys.copy_(key_norm(keys))
+        rotate(heads[:, : -values.shape[1]])
+        return self._output(batch.attend(self._index, queries, keys, values))
 
 
 class Model:

@@ -32,7 +32,7 @@ class Rotation:
         self._cos = torch.cat([cos, cos], dim=-1)
         self._sin = torch.cat([-sin, sin], dim=-1)
 
-    def __call__(self, heads: Tensor) -> Tensor:
-        """Rotate [tokens, heads, head size]. Each half of a head is paired with the other."""
+    def __call__(self, heads: Tensor) -> None:
+        """Rotate [tokens, heads, head size] in place. A head's two halves are paired."""
         swapped = heads.roll(heads.shape[-1] // 2, dims=-1)
-        return torch.addcmul(heads * self._cos, swapped, self._sin)
+        heads.mul_(self._cos).addcmul_(swapped, self._sin)

@@ -1,6 +1,7 @@
 """Reading a checkpoint's safetensors files."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,10 +22,10 @@ class Weights:
         self.dtype = dtype
         self._folder = folder
         index = read_settings(folder / "model.safetensors.index.json").get("weight_map", {})
-        self._files = {}
+        self._files: dict[str, Any] = {}
         for name in sorted(set(index.values())) or ["model.safetensors"]:
             try:
-                file = safe_open(folder / name, framework="pt")
+                file: Any = safe_open(folder / name, framework="pt")
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read {folder / name}: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
@@ -43,7 +44,8 @@ class Weights:
 
     def linear(self, *modules: str) -> Linear:
         """One product for all of `modules`, which share an input; their outputs are joined."""
-        weight = torch.cat([self.stored(f"{module}.weight") for module in modules])
+        parts = [self.stored(f"{module}.weight") for module in modules]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         bias = None
         if f"{modules[0]}.bias" in self._files:
             bias = torch.cat([self.stored(f"{module}.bias") for module in modules])

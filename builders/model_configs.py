@@ -1,0 +1,79 @@
+"""The config.pbtxt of each kind of model."""
+
+from collections.abc import Iterable, Mapping
+
+from tritonclient.grpc import model_config_pb2
+
+from headrace.core.config.schema import Classifier, Embedder, Encoder, Llm, Section
+from headrace.core.contracts import encoders, text, tokens
+from headrace.core.contracts.model_config import ModelConfig, declare
+from headrace.core.contracts.tensors import TensorSpec
+from headrace.core.names import CLASSIFIER, ENSEMBLE, LLM_NAMES_PARAMETER, ROUTER
+from headrace.runtime.settings import LlmSettings, to_parameters
+
+_ENCODER_QUEUE_SIZE = 4096
+_CLASSIFIED = "classified_intent"
+
+
+def llm(name: str, model: Llm) -> ModelConfig:
+    settings = LlmSettings(
+        source=model.source,
+        revision=model.revision,
+        context_tokens=model.context_tokens,
+        **model.engine.model_dump(),
+    )
+    config = declare(name, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
+    return _in_python(config, to_parameters(settings))
+
+
+def embedder(name: str, model: Embedder) -> ModelConfig:
+    settings = Encoder(**model.model_dump(exclude={"pools"}))
+    return _encoder(name, [encoders.EMBEDDING], to_parameters(settings))
+
+
+def classifier(settings: Classifier) -> ModelConfig:
+    parameters = to_parameters(settings)
+    del parameters["timeout_ms"]  # the gateway's concern
+    return _encoder(CLASSIFIER, [encoders.INTENT, encoders.CONFIDENCE], parameters)
+
+
+def router(llm_names: Iterable[str]) -> ModelConfig:
+    inputs = [*text.INPUTS.values(), encoders.INTENT]
+    config = declare(ROUTER, inputs, text.ROUTER_OUTPUTS.values(), streams=True)
+    return _in_python(config, to_parameters(Section()) | {LLM_NAMES_PARAMETER: ",".join(llm_names)})
+
+
+def ensemble() -> ModelConfig:
+    config = declare(ENSEMBLE, text.INPUTS.values(), text.ROUTER_OUTPUTS.values())
+    config.platform = "ensemble"
+    config.ensemble_scheduling.step.add(
+        model_name=CLASSIFIER,
+        model_version=-1,
+        input_map={name: name for name in encoders.INPUTS},
+        output_map={encoders.INTENT.name: _CLASSIFIED},
+    )
+    config.ensemble_scheduling.step.add(
+        model_name=ROUTER,
+        model_version=-1,
+        input_map={name: name for name in text.INPUTS} | {encoders.INTENT.name: _CLASSIFIED},
+        output_map={name: name for name in text.ROUTER_OUTPUTS},
+    )
+    return config
+
+
+def _encoder(name: str, outputs: list[TensorSpec], parameters: Mapping[str, str]) -> ModelConfig:
+    config = declare(
+        name, encoders.INPUTS.values(), outputs, max_batch_size=encoders.MAX_BATCH_SIZE
+    )
+    # No delay: a batch is whatever arrived while the last one ran.
+    config.dynamic_batching.default_queue_policy.max_queue_size = _ENCODER_QUEUE_SIZE
+    return _in_python(config, parameters)
+
+
+def _in_python(config: ModelConfig, parameters: Mapping[str, str]) -> ModelConfig:
+    config.backend = "python"
+    # One instance, which finds its own device. Triton would otherwise start one for each GPU.
+    config.instance_group.add(count=1, kind=model_config_pb2.ModelInstanceGroup.KIND_CPU)
+    for key, value in parameters.items():
+        config.parameters[key].string_value = value
+    return config

@@ -1,0 +1,58 @@
+"""What a repository tells its Python models. Builders write it; the models read it.
+
+Flat settings are `parameters` in config.pbtxt, where Triton's clients can see them. Tables are
+JSON files beside model.py.
+"""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from headrace.core.config.schema import Checkpoint, EngineSettings, Intent, Section
+from headrace.core.errors import SetupError
+from headrace.core.names import LLM_NAMES_PARAMETER
+
+FORMAT = "1"
+FORMAT_PARAMETER = "headrace_format"
+EXAMPLES_FILE = "examples.json"
+ROUTES_FILE = "routes.json"
+
+GPU_SHARE_VARIABLE = "HEADRACE_GPU_MEMORY_SHARE"
+"""The share of its GPU's memory that each LLM of a replica may take. Its launcher knows it."""
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+class LlmText(Checkpoint):
+    context_tokens: int | None = None
+
+
+class LlmSettings(LlmText, EngineSettings):
+    pass
+
+
+class Routes(Section):
+    default_intent: str
+    intents: dict[str, Intent]
+    models: dict[str, LlmText]
+
+
+def to_parameters(settings: BaseModel) -> dict[str, str]:
+    values = settings.model_dump(exclude_none=True)
+    return {FORMAT_PARAMETER: FORMAT} | {key: str(value) for key, value in values.items()}
+
+
+def from_parameters(kind: type[Settings], parameters: Mapping[str, str]) -> Settings:
+    own = dict(parameters)
+    own.pop(LLM_NAMES_PARAMETER, None)
+    if (found := own.pop(FORMAT_PARAMETER, None)) != FORMAT:
+        raise SetupError(
+            f"the repository has format {found}, and this Headrace reads format {FORMAT}; "
+            "upgrade Headrace, or write the repository again"
+        )
+    try:
+        return kind.model_validate(own, strict=False)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise SetupError(f"wrong parameters in config.pbtxt: {'; '.join(problems)}") from None

@@ -1,0 +1,65 @@
+"""The engine's load, under TensorRT-LLM's metric names, so that one scraper reads both."""
+
+import time
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from headrace.runtime.engine.engine import EngineStats
+
+_REQUESTS = ("nv_trt_llm_request_metrics", "request_type")
+_BLOCKS = ("nv_trt_llm_kv_cache_block_metrics", "kv_cache_block_type")
+_GENERAL = ("nv_trt_llm_general_metrics", "general_type")
+_DESCRIPTIONS = {
+    _REQUESTS: "TRT LLM request metrics",
+    _BLOCKS: "TRT LLM KV cache block metrics",
+    _GENERAL: "General TRT LLM metrics",
+}
+
+
+class Gauges:
+    """Use from one thread only: updates from several crash the whole server."""
+
+    def __init__(self, model: str, version: str) -> None:
+        self._labels = {"model": model, "version": version}
+        self._families = {
+            family: pb_utils.MetricFamily(family[0], description, pb_utils.MetricFamily.GAUGE)
+            for family, description in _DESCRIPTIONS.items()
+        }
+        self._gauges: dict[tuple[tuple[str, str], str], Any] = {}
+        self._values: dict[tuple[tuple[str, str], str], float] = {}
+
+    def publish(self, stats: EngineStats, steps: int) -> None:
+        used = stats.blocks - stats.free_blocks
+        values = {
+            (_REQUESTS, "active"): stats.running + stats.waiting,
+            (_REQUESTS, "scheduled"): stats.running,
+            (_REQUESTS, "waiting"): stats.waiting,
+            (_REQUESTS, "context"): stats.prefilling,
+            (_REQUESTS, "max"): stats.max_batch_size,
+            (_BLOCKS, "max"): stats.blocks,
+            (_BLOCKS, "used"): used,
+            (_BLOCKS, "free"): stats.free_blocks,
+            (_BLOCKS, "reused"): stats.reused_blocks,
+            (_BLOCKS, "fraction"): used / stats.blocks,
+            (_BLOCKS, "tokens_per"): stats.block_tokens,
+            (_GENERAL, "iteration_counter"): steps,
+            (_GENERAL, "timestamp"): time.time() * 1e6,
+        }
+        for key, value in values.items():
+            # Each update is a round trip to the server's process.
+            if self._values.get(key) != value:
+                self._gauge(key).set(value)
+        self._values = values
+
+    def close(self) -> None:
+        """Triton wants gauges deleted before their families."""
+        self._gauges.clear()
+        self._families.clear()
+
+    def _gauge(self, key: tuple[tuple[str, str], str]) -> Any:
+        if key not in self._gauges:
+            family, kind = key
+            labels = self._labels | {family[1]: kind}
+            self._gauges[key] = self._families[family].Metric(labels=labels)
+        return self._gauges[key]

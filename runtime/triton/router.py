@@ -1,0 +1,134 @@
+"""The router: text and an intent in, that intent's LLM's answer out.
+
+An ensemble cannot branch, so this model calls the LLM itself. It serves clients that call
+Triton with no gateway.
+"""
+
+import threading
+import traceback
+import uuid
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from headrace.core.config.schema import Section
+from headrace.core.contracts import text, tokens
+from headrace.core.contracts.encoders import INTENT
+from headrace.core.contracts.tensors import Tensor
+from headrace.core.errors import Code, RequestError
+from headrace.core.hub import fetch_text_files
+from headrace.core.intents import IntentTable, Route
+from headrace.core.requests import TextEvent, TokenRequest
+from headrace.core.text.codec import TextCodec
+from headrace.core.text.completion import Completion
+from headrace.runtime.settings import ROUTES_FILE, Routes
+from headrace.runtime.triton import backend
+
+# Reading an LLM's responses blocks, so each request takes a thread, or waits for one.
+_THREADS = 256
+_MAX_REQUESTS = 4096
+
+
+class RouterModel:
+    def initialize(self, arguments: backend.Arguments) -> None:
+        backend.read_settings(Section, arguments)
+        routes = Routes.model_validate_json(backend.read_file(ROUTES_FILE, arguments))
+        self._table = IntentTable(routes.intents, routes.default_intent)
+        self._codecs = {
+            name: TextCodec(fetch_text_files(llm), llm.context_tokens)
+            for name, llm in routes.models.items()
+        }
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="router")
+        self._places = threading.Semaphore(_MAX_REQUESTS)
+
+    def execute(self, requests: list[backend.Request]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            if self._places.acquire(blocking=False):
+                self._threads.submit(self._serve, backend.from_triton(request.inputs()), sender)
+            else:
+                full = RequestError(Code.RESOURCE_EXHAUSTED, "the router's queue is full")
+                sender.send(backend.error_response(full), backend.FINAL)
+
+    def finalize(self) -> None:
+        self._threads.shutdown()
+
+    def _serve(self, inputs: list[Tensor], sender: Any) -> None:
+        try:
+            last = backend.response(self._answer(inputs, sender))
+        except RequestError as error:
+            last = backend.error_response(error)
+        except Exception:  # the pool would swallow it, and the client would wait for ever
+            pb_utils.Logger.log_error(traceback.format_exc())
+            last = backend.error_response(RequestError(Code.INTERNAL, "the router failed"))
+        self._places.release()
+        sender.send(last, backend.FINAL)
+
+    def _answer(self, inputs: list[Tensor], sender: Any) -> list[Tensor]:
+        """Stream the answer, and give the outputs of its last response."""
+        intent = next(each for each in inputs if each.name == INTENT.name)
+        route = self._table.route(intent.values[0].decode(errors="replace"))
+        request = text.read_request(each for each in inputs if each is not intent)
+        completion = Completion(self._codecs[route.model], request, route.intent)
+        with closing(_generate(route.model, completion.token_request)) as responses:
+            for new_tokens in responses:
+                if sender.is_cancelled():
+                    raise RequestError(Code.CANCELLED, "the request was cancelled")
+                if event := completion.feed(new_tokens):
+                    sender.send(backend.response(_outputs(event, route)))
+                if completion.cut_short:
+                    break
+        return _outputs(completion.finish(), route)
+
+
+def _outputs(event: TextEvent, route: Route) -> list[Tensor]:
+    """An ensemble holds a response back until it has every output, so none is left out."""
+    given = {each.name: each for each in text.write_event(event)}
+    defaults: dict[str, bytes | int] = {
+        "finish_reason": b"",
+        "num_input_tokens": 0,
+        "num_output_tokens": 0,
+        "intent": (route.intent_name or "").encode(),
+        "routed_model": route.model.encode(),
+    }
+    return [
+        given.get(name) or Tensor(name, spec.datatype, (1,), [defaults[name]])
+        for name, spec in text.ROUTER_OUTPUTS.items()
+    ]
+
+
+def _generate(model: str, request: TokenRequest) -> Generator[Sequence[int], None, None]:
+    """The LLM's tokens. Closing this early stops the LLM."""
+    request_id = uuid.uuid4().hex
+    inputs = [*tokens.write_request(request), tokens.INPUTS["return_error"].of(True)]
+    responses = _call(model, request_id, inputs)
+    try:
+        for response in responses:
+            if response.has_error():
+                raise RequestError(Code.INTERNAL, response.error().message())
+            outputs = {each.name: each for each in backend.from_triton(response.output_tensors())}
+            if "error" in outputs:
+                code, _, message = outputs["error"].values[0].decode().partition(": ")
+                raise RequestError(Code[code], message)
+            yield tokens.read_tokens(outputs)
+    except GeneratorExit:
+        if hasattr(responses, "cancel"):  # from Triton's releases of spring 2025
+            responses.cancel()
+        else:
+            # The LLM has answered already, so this cannot overtake the request it stops.
+            list(_call(model, request_id, tokens.write_stop()))
+        raise
+
+
+def _call(model: str, request_id: str, inputs: list[Tensor]) -> Iterator[backend.Response]:
+    request = pb_utils.InferenceRequest(
+        model_name=model,
+        request_id=request_id,
+        inputs=backend.to_triton(inputs),
+        requested_output_names=[*tokens.TOKEN_OUTPUTS, "error"],
+    )
+    responses: Iterator[backend.Response] = request.exec(decoupled=True)
+    return responses

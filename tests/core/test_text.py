@@ -1,0 +1,96 @@
+import json
+from random import Random
+
+import pytest
+
+from headrace.core.config.schema import Intent
+from headrace.core.errors import InvalidRequest
+from headrace.core.requests import TextRequest
+from headrace.core.text.chat import ChatTemplate
+from headrace.core.text.codec import TextCodec
+from headrace.core.text.completion import Completion
+from headrace.core.text.stops import StopScanner
+from support.models import write_sentencepiece_model
+
+
+@pytest.fixture
+def piece_codec(tmp_path):
+    return TextCodec(write_sentencepiece_model(tmp_path))
+
+
+@pytest.fixture(params=["small_codec", "piece_codec"])
+def codec(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_text_decoded_token_by_token_equals_the_whole(codec):
+    source = Random(0)
+    words = ["the", " the", "  ", "a", "é", "日本", "🦜", "\n", " ", "\N{REPLACEMENT CHARACTER}"]
+    for _ in range(200):
+        tokens = codec.tokenizer.encode("".join(source.choices(words, k=8)))
+        decoder = codec.decoder(continues_text=False)
+        pieces = [*map(decoder.push, tokens), decoder.flush()]
+        assert "".join(pieces) == codec.tokenizer.decode(tokens)
+
+
+def test_continuation_keeps_its_opening_space(piece_codec):
+    (the,) = piece_codec.tokenizer.encode("the")
+    assert piece_codec.decoder(continues_text=True).push(the) == " the"
+    assert piece_codec.decoder(continues_text=False).push(the) == "the"
+
+
+def test_stop_strings_give_one_result_however_the_text_is_cut():
+    source = Random(0)
+    for _ in range(2000):
+        text = "".join(source.choices("ab", k=12))
+        stops = ["".join(source.choices("ab", k=source.randint(2, 5))) for _ in range(2)]
+        found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+        expected = text[: min(found)[1]] if found else text
+
+        scanner, sent, start = StopScanner(stops), "", 0
+        while start < len(text) and not scanner.stopped:
+            sent += scanner.push(text[start : (start := start + source.randint(1, 4))])
+        assert sent + scanner.flush() == expected
+
+
+def test_special_token_typed_in_a_message_stays_text(codec):
+    specials = codec.tokenizer.special_tokens
+
+    def encode(content):
+        return codec.encode_chat([{"role": "user", "content": content}])
+
+    typed = "a" + "".join(specials) + " the"
+    plain, attempt = encode("a"), encode(typed)
+    assert [each for each in attempt if each in specials.values()] == [
+        each for each in plain if each in specials.values()
+    ]
+    assert typed in codec.tokenizer.decode(attempt)
+
+
+def test_chat_template_cannot_reach_python(small_codec):
+    template = ChatTemplate("{{ messages.__class__.__mro__ }}", {}, small_codec.tokenizer)
+    with pytest.raises(InvalidRequest, match="unsafe"):
+        template.encode([])
+
+
+def test_answer_stops_on_every_end_token(piece_codec):
+    completion = Completion(piece_codec, TextRequest("the"), Intent(model="m"))
+    asked = completion.token_request
+    assert (asked.end_id, asked.stop_sequences) == (2, ((3,),))
+    (the,) = piece_codec.tokenizer.encode("the")
+    completion.feed([the, 3, the])
+    last = completion.finish()
+    assert (last.text, last.finish.reason, last.finish.output_tokens) == ("the", "stop", 1)
+
+
+def test_answer_is_limited_to_the_room_that_the_prompt_leaves(piece_codec):
+    completion = Completion(piece_codec, TextRequest("the" + " the" * 499, max_tokens=100), None)
+    assert len(completion.token_request.prompt) == 500
+    assert completion.token_request.max_tokens == 12
+
+
+def test_tokenizer_file_that_asks_to_truncate_is_not_obeyed(tmp_path):
+    path = write_sentencepiece_model(tmp_path) / "tokenizer.json"
+    cut = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"truncation": cut}))
+    assert len(TextCodec(tmp_path).encode_text("the the the the")) == 4

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from headrace.core.config.loading import load_config
+from headrace.core.errors import InvalidRequest
+from headrace.runtime.classifier import IntentClassifier
+from headrace.runtime.encoder import SentenceEncoder
+
+CONFIG = load_config()
+
+# Model-labelled, and not among the config's examples.
+HELD_OUT = {
+    "You have an issues.": "grammar",
+    "She don't has no time for he.": "grammar",
+    "What is the capital of France?": "chat",
+    "How do airplanes stay in the air?": "chat",
+    "Summarize: The bridge closed in May after cracks were found in it.": "summarize",
+    "Suggest related questions about volcanoes.": "related_questions",
+}
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return SentenceEncoder(CONFIG.classifier)
+
+
+def test_unseen_texts_get_their_intents(encoder):
+    verdicts = IntentClassifier(encoder, CONFIG.examples, 0.5, "chat").classify(list(HELD_OUT))
+    assert [verdict.intent for verdict in verdicts] == list(HELD_OUT.values())
+
+
+def test_doubt_gives_the_default_intent(encoder):
+    classifier = IntentClassifier(encoder, CONFIG.examples, 0.999, "summarize")
+    assert {each.intent for each in classifier.classify(list(HELD_OUT))} == {"summarize"}
+
+
+def test_two_intents_are_told_apart(encoder):
+    examples = {"food": ["pizza", "soup"], "weather": ["rain", "snow"]}
+    verdicts = IntentClassifier(encoder, examples, 0, "food").classify(["hail", "pasta"])
+    assert [verdict.intent for verdict in verdicts] == ["weather", "food"]
+
+
+def test_embedding_does_not_depend_on_its_batch(encoder):
+    rows = encoder.tokenize_whole(["a much longer text " * 9, "short", "a little longer"])
+    alone = np.concatenate([encoder.embed([row]) for row in rows])
+    np.testing.assert_allclose(encoder.embed(rows), alone, atol=1e-5)
+
+
+def test_text_too_long_to_embed_is_refused_not_cut(encoder):
+    with pytest.raises(InvalidRequest, match="602 tokens"):
+        encoder.tokenize_whole(["word " * 600])

@@ -1,0 +1,121 @@
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+
+from headrace.core.errors import InvalidRequest
+from headrace.core.requests import Sampling, TokenRequest
+from headrace.runtime.engine.loading import EngineOptions, load_engine
+from headrace.runtime.engine.sampler import sample
+from headrace.runtime.engine.sequence import Sequence
+from support.tiny_models import VOCAB_SIZE, run, write_tiny_model
+
+
+@pytest.fixture(scope="module")
+def new_engine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    write_tiny_model(folder)
+    return lambda **options: load_engine(folder, EngineOptions(dtype="float32", **options))
+
+
+def random_requests(count):
+    source = Random(0)
+    shared = source.choices(range(VOCAB_SIZE), k=40)
+    return [
+        TokenRequest(
+            shared[: source.randint(0, 40)] + source.choices(range(VOCAB_SIZE), k=5),
+            max_tokens=source.randint(1, 50),
+            sampling=Sampling(temperature=index % 2, seed=index),
+        )
+        for index in range(count)
+    ]
+
+
+def test_full_cache_changes_no_answer_and_leaks_no_block(new_engine):
+    requests = random_requests(30)
+    roomy = new_engine(prefix_reuse=False)
+    cramped = new_engine(kv_cache_tokens=112, max_batch_tokens=24)
+    assert run(cramped, *requests) == [run(roomy, each)[0] for each in requests]
+    assert cramped.stats().free_blocks == cramped.stats().blocks
+
+
+def test_cancelling_frees_blocks_whether_running_or_waiting(new_engine):
+    engine = new_engine(max_batch_size=1)
+    sequences = [engine.add(TokenRequest([1] * 40, max_tokens=50)) for _ in range(2)]
+    engine.step()
+    assert engine.stats().free_blocks < engine.stats().blocks
+    for sequence in sequences:
+        engine.cancel(sequence)
+    assert not engine.busy
+    assert engine.stats().free_blocks == engine.stats().blocks
+
+
+def test_running_stream_gets_a_token_every_step_of_a_long_prefill(new_engine):
+    engine = new_engine(max_batch_tokens=16)
+    stream = engine.add(TokenRequest([1], max_tokens=100))
+    engine.step()
+    long = engine.add(TokenRequest([2] * 150, max_tokens=1))
+    for _ in range(9):
+        assert [progress.sequence for progress in engine.step()] == [stream]
+    assert long in [progress.sequence for progress in engine.step()]
+
+
+def test_end_token_stop_sequences_bans_and_min_tokens(new_engine):
+    engine = new_engine()
+    plain = TokenRequest([1, 2, 3], max_tokens=6)
+    (free,) = run(engine, plain)
+    ended, stopped, banned, prolonged = run(
+        engine,
+        replace(plain, end_id=free[2]),
+        replace(plain, stop_sequences=(tuple(free[1:3]),)),
+        replace(plain, banned_sequences=(tuple(free[:2]),)),
+        replace(plain, end_id=free[0], min_tokens=3),
+    )
+    assert (ended, stopped) == (free[:2], free[:3])
+    assert banned[0] == free[0]
+    assert banned[1] != free[1]
+    assert len(prolonged) >= 3
+
+
+@pytest.mark.parametrize("prompt", [[], [VOCAB_SIZE], [-1], [1] * 256])
+def test_bad_prompt_is_refused_before_it_can_fail_a_step(new_engine, prompt):
+    with pytest.raises(InvalidRequest):
+        new_engine().add(TokenRequest(prompt, max_tokens=1))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"temperature": 1}, [0.1, 0.5, 0.25, 0.15]),
+        ({"temperature": 0.5}, [0.029, 0.725, 0.181, 0.065]),
+        ({"temperature": 1, "top_k": 2}, [0, 2 / 3, 1 / 3, 0]),
+        ({"temperature": 1, "top_p": 0.8}, [0, 0.556, 0.278, 0.167]),
+        ({"temperature": 1e-38}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_its_distribution(options, expected):
+    draws = 3000
+    logits = torch.tensor([0.1, 0.5, 0.25, 0.15]).log().repeat(draws, 1)
+    sequences = [
+        Sequence(TokenRequest([0], 1, sampling=Sampling(seed=seed, **options)))
+        for seed in range(draws)
+    ]
+    counts = Counter(sample(logits, sequences))
+    assert [counts[token] / draws for token in range(4)] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "chosen"),
+    [
+        ({}, 0),
+        ({"repetition_penalty": 2}, 3),
+        ({"presence_penalty": 1.5}, 2),
+        ({"frequency_penalty": 0.6}, 1),
+    ],
+)
+def test_penalties(penalty, chosen):
+    sequence = Sequence(TokenRequest([2], 9, sampling=Sampling(**penalty)))
+    sequence.tokens += [0, 0, 1]
+    assert sample(torch.tensor([[4.0, 3.9, 3.0, 2.5]]), [sequence]) == [chosen]

@@ -1,0 +1,227 @@
+"""A stand-in Triton server on real sockets, whose models a test can hold up and watch."""
+
+import asyncio
+from dataclasses import dataclass
+
+import grpc
+from aiohttp import web
+from tritonclient.grpc import service_pb2
+
+from headrace.core.addresses import ReplicaAddress
+from headrace.core.contracts import encoders, tokens
+from headrace.core.contracts.model_config import declare
+from headrace.core.contracts.tensors import Inputs, Tensor, TensorSpec
+from headrace.scheduler import wire
+
+
+class Failure(Exception):
+    """Raised by a model, to end its call with this status."""
+
+    def __init__(self, code, message="it failed"):
+        super().__init__(message)
+        self.code = grpc.StatusCode[code]
+
+
+@dataclass
+class Call:
+    raw: bytes
+    request: object
+    remaining_s: float | None
+    responses: int = 0
+    open: bool = True
+    cancelled: bool = False
+
+    @property
+    def asked(self):
+        inputs = wire.read_inputs(self.request, max_values=1 << 20)
+        return tokens.read_request(Inputs(inputs, tokens.INPUTS))
+
+
+class Model:
+    """Answers with its inputs as outputs. While `gate` is closed it answers nothing."""
+
+    def __init__(self, name, *, streams=False, **parameters):
+        spec = TensorSpec("x", "FP32", (-1,))
+        self.config = declare(name, [spec], [spec], streams=streams)
+        for key, value in parameters.items():
+            self.config.parameters[key].string_value = value
+        self.gate = asyncio.Event()
+        self.gate.set()
+        self.failure = None
+
+    async def respond(self, call):
+        yield wire.read_inputs(call.request)
+
+
+class EchoLlm(Model):
+    """Answers with its prompt, or with `script`. It waits at `pause` before token `pause_at`."""
+
+    def __init__(self, name, script=None):
+        super().__init__(name)
+        self.config = declare(name, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
+        self.script = script
+        self.pause_at = None
+        self.pause = asyncio.Event()
+
+    async def respond(self, call):
+        asked = call.asked
+        answer = (self.script or asked.prompt)[: asked.max_tokens]
+        if not asked.stream:
+            yield tokens.write_tokens(answer)
+            return
+        for index, token in enumerate(answer):
+            if index == self.pause_at:
+                await self.pause.wait()
+            yield tokens.write_tokens([token])
+
+
+class Classifier(Model):
+    """Takes a text's first word for its intent."""
+
+    def __init__(self):
+        super().__init__("classifier")
+
+    async def respond(self, call):
+        texts = encoders.read_texts(wire.read_inputs(call.request))
+        intents = [text.split()[0].encode() for text in texts]
+        yield [Tensor("intent", "BYTES", (len(texts), 1), intents)]
+
+
+class FakeTriton:
+    def __init__(self, *models):
+        self.models = {model.config.name: model for model in models}
+        self.calls = []
+        self.metrics_page = None
+        self.scrapes = 0
+        self._grpc_port = self._metrics_port = 0
+        self._server = None
+
+    @property
+    def address(self):
+        return ReplicaAddress(f"127.0.0.1:{self._grpc_port}", f"127.0.0.1:{self._metrics_port}")
+
+    @property
+    def option(self):
+        return f"{self.address.grpc},metrics={self._metrics_port}"
+
+    @property
+    def open_calls(self):
+        return [call for call in self.calls if call.open]
+
+    def report(self, model, active, used_blocks=0):
+        self.metrics_page = "\n".join(
+            f'nv_trt_llm_{family}_metrics{{model="{model}",{label}="{kind}",version="1"}} {value}'
+            for family, label, kind, value in (
+                ("request", "request_type", "active", active),
+                ("request", "request_type", "max", 256),
+                ("kv_cache_block", "kv_cache_block_type", "used", used_blocks),
+                ("kv_cache_block", "kv_cache_block_type", "max", 100),
+            )
+        )
+
+    async def start(self):
+        """A second start takes the same ports."""
+        self._server = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
+        handlers = {
+            "ModelInfer": grpc.unary_unary_rpc_method_handler(self._infer),
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
+            **{
+                name: grpc.unary_unary_rpc_method_handler(
+                    handler,
+                    getattr(service_pb2, f"{name}Request").FromString,
+                    getattr(service_pb2, f"{name}Response").SerializeToString,
+                )
+                for name, handler in (
+                    ("RepositoryIndex", self._index),
+                    ("ModelConfig", self._config),
+                    ("ModelMetadata", self._metadata),
+                    ("ModelStatistics", self._statistics),
+                )
+            },
+        }
+        service = grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
+        self._server.add_generic_rpc_handlers([service])
+        self._grpc_port = self._server.add_insecure_port(f"127.0.0.1:{self._grpc_port}")
+        await self._server.start()
+        app = web.Application()
+        app.router.add_get("/metrics", self._metrics)
+        self._runner = web.AppRunner(app, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self._metrics_port).start()
+        self._metrics_port = self._runner.addresses[0][1]
+        return self
+
+    async def stop(self):
+        if server := self._server:
+            self._server = None
+            await server.stop(None)
+            await self._runner.cleanup()
+
+    async def _metrics(self, _):
+        self.scrapes += 1
+        if self.metrics_page is None:
+            raise web.HTTPNotFound
+        return web.Response(text=self.metrics_page + "\n")
+
+    async def _index(self, *_):
+        index = service_pb2.RepositoryIndexResponse()
+        for name in self.models:
+            index.models.add(name=name, version="1", state="READY")
+        return index
+
+    async def _config(self, request, _):
+        return service_pb2.ModelConfigResponse(config=self.models[request.name].config)
+
+    async def _metadata(self, request, _):
+        return service_pb2.ModelMetadataResponse(name=request.name, platform="fake")
+
+    async def _statistics(self, request, _):
+        count = sum(call.request.model_name == request.name for call in self.calls)
+        statistics = service_pb2.ModelStatistics(version="1", inference_count=count)
+        return service_pb2.ModelStatisticsResponse(model_stats=[statistics])
+
+    async def _infer(self, raw, context):
+        (response,) = [each async for each in self._responses(raw, context)]
+        return response.SerializeToString()
+
+    async def _stream(self, messages, context):
+        async for raw in messages:
+            responses = self._responses(raw, context)
+            try:
+                async for response in responses:
+                    await _write(context, response)
+            except asyncio.CancelledError as error:
+                await responses.athrow(error)
+            if wire.flag(wire.parse_request(raw), wire.WANTS_EMPTY_FINAL):
+                final = service_pb2.ModelInferResponse()
+                final.parameters[wire.FINAL_RESPONSE].bool_param = True
+                await _write(context, final)
+
+    async def _responses(self, raw, context):
+        request = wire.parse_request(raw)
+        call = Call(raw, request, context.time_remaining())
+        self.calls.append(call)
+        model = self.models[request.model_name]
+        try:
+            await model.gate.wait()
+            if model.failure:
+                raise model.failure
+            async for outputs in model.respond(call):
+                response = service_pb2.ModelInferResponse(
+                    model_name=request.model_name, id=request.id
+                )
+                wire.write_outputs(response, outputs)
+                call.responses += 1
+                yield response
+        except Failure as failure:
+            await context.abort(failure.code, str(failure))
+        except asyncio.CancelledError:
+            call.cancelled = True
+            raise
+        finally:
+            call.open = False
+
+
+async def _write(context, response):
+    message = service_pb2.ModelStreamInferResponse(infer_response=response)
+    await context.write(message.SerializeToString())

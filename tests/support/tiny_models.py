@@ -1,0 +1,41 @@
+"""Small random checkpoints, saved by transformers, which is also the reference for them."""
+
+import torch
+import transformers
+
+VOCAB_SIZE = 300
+
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+def write_tiny_model(folder, family="Llama", *, max_shard_size="1GB", **settings):
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+    }
+    config = getattr(transformers, f"{family}Config")(**sizes | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # Biases start at zero and norms at one, which would hide their being left out.
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return model
+
+
+def run(engine, *requests):
+    sequences = [engine.add(request) for request in requests]
+    while engine.busy:
+        engine.step()
+    return [sequence.output for sequence in sequences]

@@ -1,0 +1,80 @@
+"""What the gateway learns from the configuration of a replica's models."""
+
+from collections.abc import Mapping
+
+from headrace.core.contracts.model_config import ModelConfig
+from headrace.core.names import LLM_NAMES_PARAMETER
+
+# How a model that calls others by itself names them: our router, and NVIDIA's tensorrt_llm_bls.
+_CALLEE_PARAMETERS = (LLM_NAMES_PARAMETER, "tensorrt_llm_model_name")
+
+# Replicas may differ in where and how fast a model runs, and still give the same answers.
+_TUNING_FIELDS = {
+    "name",
+    "dynamic_batching",
+    "instance_group",
+    "metric_tags",
+    "model_warmup",
+    "optimization",
+    "version_policy",
+}
+_TUNING_PARAMETERS = {
+    "batch_scheduler_policy",
+    "enable_chunked_context",
+    "enable_kv_cache_reuse",
+    "gpu_device_ids",
+    "kv_cache_free_gpu_mem_fraction",
+    "kv_cache_host_memory_bytes",
+    "kv_cache_tokens",
+    "max_batch_size",
+    "max_batch_tokens",
+    "max_queue_size",
+    "max_tokens_in_paged_kv_cache",
+    "participant_ids",
+    "prefix_reuse",
+}
+
+Identity = frozenset[tuple[str, str]]
+
+
+def identity(config: ModelConfig) -> Identity:
+    """The settings that make a model what it is. Replicas are pooled only if these agree."""
+    fields = {
+        (field.name, str(value))
+        for field, value in config.ListFields()
+        if field.name not in _TUNING_FIELDS and field.name != "parameters"
+    }
+    parameters = {
+        (f"parameters.{key}", value.string_value)
+        for key, value in config.parameters.items()
+        if key not in _TUNING_PARAMETERS
+    }
+    return frozenset(fields | parameters)
+
+
+def differences(one: Identity, other: Identity) -> list[str]:
+    return sorted({name for name, _ in one ^ other})
+
+
+def reached_models(name: str, configs: Mapping[str, ModelConfig]) -> frozenset[str]:
+    """A model and all that it calls. An ensemble has no gauges, but its engine has."""
+    reached: set[str] = set()
+    pending = [name]
+    while pending:
+        current = pending.pop()
+        if current not in reached and current in configs:
+            reached.add(current)
+            pending += _callees(configs[current])
+    return frozenset(reached)
+
+
+def takes_tokens(config: ModelConfig) -> bool:
+    return {"input_ids", "request_output_len"} <= {each.name for each in config.input}
+
+
+def _callees(config: ModelConfig) -> list[str]:
+    names = [step.model_name for step in config.ensemble_scheduling.step]
+    for key in _CALLEE_PARAMETERS:
+        if key in config.parameters:
+            names += config.parameters[key].string_value.split(",")
+    return names

@@ -1,0 +1,45 @@
+"""The fleet as `headrace status` shows it."""
+
+import time
+from typing import Any
+
+from headrace.scheduler.catalog import Catalog
+from headrace.scheduler.fleet import Fleet
+from headrace.scheduler.replica import HostedModel, Replica
+
+
+def fleet_status(fleet: Fleet, catalog: Catalog, policy: str) -> dict[str, Any]:
+    return {
+        "ready": catalog.can_serve,
+        "policy": policy,
+        "models": {name: {"ready": catalog.is_ready(name)} for name in catalog.names()},
+        "replicas": [_replica(fleet, replica) for _, replica in sorted(fleet.replicas.items())],
+        "conflicts": [str(conflict) for conflict in fleet.directory.conflicts],
+    }
+
+
+def _replica(fleet: Fleet, replica: Replica) -> dict[str, Any]:
+    return {
+        "name": replica.spec.name,
+        "grpc": replica.spec.address.grpc,
+        "metrics": replica.spec.address.metrics,
+        "up": replica.up,
+        "problem": replica.problem,
+        "in_flight": replica.load.requests,
+        "prefill_tokens": replica.load.prefill_tokens,
+        "gpu_utilization": replica.report.gpu_utilization if replica.report else None,
+        "models": {name: _model(fleet, model) for name, model in sorted(replica.models.items())},
+    }
+
+
+def _model(fleet: Fleet, model: HostedModel) -> dict[str, Any]:
+    replica = model.replica
+    foreign = model.load.foreign(time.monotonic())
+    gauges = replica.report.engines.get(model.name) if foreign and replica.report else None
+    return {
+        "requests": fleet.placed[replica.spec.name, model.name],
+        "in_flight": model.load.requests,
+        "signal": foreign.signal if foreign else "missing",
+        "from_others": foreign.requests if foreign else None,
+        "kv_share": gauges.kv_share if gauges else None,
+    }

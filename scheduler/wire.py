@@ -1,0 +1,126 @@
+"""Tensors in Triton's gRPC messages."""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from headrace.core.contracts.tensors import Tensor
+from headrace.core.errors import InvalidRequest, quote
+
+Message = Any  # Triton's generated classes ship no types
+
+SERVICE = "inference.GRPCInferenceService"
+FINAL_RESPONSE = "triton_final_response"
+WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
+ERRORS_AS_STATUS = ("triton_grpc_error", "true")
+"""A call with this header ends at its first error, with a status code and not just a message."""
+
+# For each type, its struct code and the field that holds it when it is not sent raw.
+_FORMATS = {
+    "BOOL": ("?", "bool_contents"),
+    "BYTES": ("", "bytes_contents"),
+    "FP16": ("e", "fp32_contents"),
+    "FP32": ("f", "fp32_contents"),
+    "FP64": ("d", "fp64_contents"),
+    "INT8": ("b", "int_contents"),
+    "INT16": ("h", "int_contents"),
+    "INT32": ("i", "int_contents"),
+    "INT64": ("q", "int64_contents"),
+    "UINT8": ("B", "uint_contents"),
+    "UINT16": ("H", "uint_contents"),
+    "UINT32": ("I", "uint_contents"),
+    "UINT64": ("Q", "uint64_contents"),
+}
+_LENGTH = struct.Struct("<I")
+_MAX_INPUT_VALUES = 4096
+_MAX_INPUTS = 64
+_MAX_RANK = 8
+
+
+def parse_request(raw: bytes) -> Message:
+    try:
+        return service_pb2.ModelInferRequest.FromString(raw)
+    except DecodeError:
+        raise InvalidRequest("the message is not a ModelInferRequest") from None
+
+
+def parse_response(raw: bytes) -> Message:
+    return service_pb2.ModelInferResponse.FromString(raw)
+
+
+def read_inputs(request: Message, max_values: int = _MAX_INPUT_VALUES) -> list[Tensor]:
+    """The inputs of a request for text or embeddings, which are never many or large."""
+    if len(request.inputs) > _MAX_INPUTS:
+        raise InvalidRequest(f"the request has more than {_MAX_INPUTS} inputs")
+    return list(_read(request.inputs, request.raw_input_contents, max_values))
+
+
+def read_outputs(response: Message) -> dict[str, Tensor]:
+    tensors = _read(response.outputs, response.raw_output_contents, math.inf)
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def new_request(model: str, tensors: Iterable[Tensor], outputs: Iterable[str] = ()) -> Message:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    _write(tensors, request.inputs, request.raw_input_contents)
+    for name in outputs:
+        request.outputs.add(name=name)
+    return request
+
+
+def write_outputs(response: Message, tensors: Iterable[Tensor]) -> None:
+    _write(tensors, response.outputs, response.raw_output_contents)
+
+
+def flag(message: Message, name: str) -> bool:
+    # Indexing a protobuf map would add the key.
+    return name in message.parameters and message.parameters[name].bool_param
+
+
+def _write(tensors: Iterable[Tensor], headers: Message, contents: Message) -> None:
+    for tensor in tensors:
+        headers.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+        if tensor.datatype == "BYTES":
+            contents.append(b"".join(_LENGTH.pack(len(value)) + value for value in tensor.values))
+        else:
+            layout = f"<{len(tensor.values)}{_FORMATS[tensor.datatype][0]}"
+            contents.append(struct.pack(layout, *tensor.values))
+
+
+def _read(headers: Message, contents: Sequence[bytes], max_values: float) -> Iterator[Tensor]:
+    if contents and len(contents) != len(headers):
+        raise InvalidRequest(f"there are {len(headers)} tensors, but data for {len(contents)}")
+    for index, header in enumerate(headers):
+        name, datatype, shape = header.name, header.datatype, tuple(header.shape[: _MAX_RANK + 1])
+        if datatype not in _FORMATS:
+            raise InvalidRequest(f"{quote(name)} has the unsupported type {quote(datatype)}")
+        count = math.prod(shape)
+        if min(shape, default=0) < 0 or count > max_values or len(shape) > _MAX_RANK:
+            problem = f"it may hold 0 to {max_values} values"
+            raise InvalidRequest(f"{quote(name)} has the shape {list(shape)}; {problem}")
+        code, field = _FORMATS[datatype]
+        values = (
+            _unpack(contents[index], code, count) if contents else getattr(header.contents, field)
+        )
+        if values is None or len(values) != count:
+            raise InvalidRequest(f"the data of {quote(name)} does not fit its shape {list(shape)}")
+        yield Tensor(name, datatype, shape, values)
+
+
+def _unpack(raw: bytes, code: str, count: int) -> Sequence[Any] | None:
+    """None where `raw` holds anything but `count` values."""
+    try:
+        if code:
+            return struct.unpack(f"<{count}{code}", raw)
+        values, end = [], 0
+        for _ in range(count):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(raw, end)[0]
+            values.append(raw[start:end])
+    except struct.error:
+        return None
+    return values if end == len(raw) else None

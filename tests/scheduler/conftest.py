@@ -1,0 +1,78 @@
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import pytest
+
+from headrace.core.config.schema import Config
+from headrace.scheduler.catalog import Codecs
+from headrace.scheduler.fleet import Fleet, configured_replicas
+from headrace.scheduler.gateway import Endpoints, run_gateway
+from headrace.scheduler.replica import ReplicaSpec
+from support.client import Client, fetch, metric
+from support.fake_triton import FakeTriton
+from support.models import SMALL
+
+
+@dataclass
+class Gateway:
+    endpoints: Endpoints
+    fleet: Fleet
+    client: Client
+
+    @property
+    def leases(self):
+        return sum(replica.load.requests for replica in self.fleet.replicas.values())
+
+    async def status(self):
+        return (await fetch(self.endpoints.http, "/status"))[1]
+
+    async def metric(self, name, **labels):
+        return await metric(self.endpoints.metrics, name, **labels)
+
+
+class Rig:
+    """Starts replicas and gateways, and stops them when the test ends."""
+
+    def __init__(self, cleanup, codec):
+        self._cleanup = cleanup
+        self._codec = codec
+
+    async def replica(self, *models):
+        replica = await FakeTriton(*models).start()
+        self._cleanup.push_async_callback(replica.stop)
+        return replica
+
+    async def serve(self, replicas, *, gateway=None, **sections):
+        """A config whose LLMs are all those that the replicas hold."""
+        models = {}
+        for replica in replicas:
+            for name in replica.models.keys() - {"classifier"}:
+                model = models.setdefault(name, {"source": SMALL, "pools": {"p": {"triton": []}}})
+                model["pools"]["p"]["triton"].append(replica.option)
+        config = self._config(gateway, models=models, **sections)
+        codecs = Codecs(dict.fromkeys(models, self._codec))
+        return await self._start(config, codecs, configured_replicas(config))
+
+    async def front(self, replicas, *, tokenizer=False, **gateway):
+        """As `serve --triton` does."""
+        specs = [ReplicaSpec(each.address.grpc, each.address) for each in replicas]
+        codecs = Codecs(for_any_model=self._codec if tokenizer else None)
+        return await self._start(self._config(gateway), codecs, specs)
+
+    def _config(self, gateway, **sections):
+        ports = {"http_port": 0, "grpc_port": 0, "metrics_port": 0, "scrape_interval_s": 0.02}
+        return Config.model_validate({"gateway": ports | (gateway or {}), **sections})
+
+    async def _start(self, config, codecs, specs):
+        fleet = await self._cleanup.enter_async_context(Fleet(config))
+        await fleet.add(*specs)
+        endpoints = await self._cleanup.enter_async_context(run_gateway(config, codecs, fleet))
+        client = Client(endpoints.grpc)
+        self._cleanup.push_async_callback(client.channel.close)
+        return Gateway(endpoints, fleet, client)
+
+
+@pytest.fixture
+async def rig(small_codec):
+    async with AsyncExitStack() as cleanup:
+        yield Rig(cleanup, small_codec)

@@ -1,0 +1,35 @@
+import pytest
+
+from headrace.scheduler.policy.load import EngineGauges
+from headrace.scheduler.upstreams.scrape import parse_report
+
+
+def page(active, limit, used, blocks):
+    return f"""# TYPE nv_trt_llm_request_metrics gauge
+nv_inference_count{{model="llm",version="1"}} 232
+nv_trt_llm_request_metrics{{model="llm",request_type="active",version="1"}} {active}
+nv_trt_llm_request_metrics{{model="llm",request_type="max",version="1"}} {limit}
+nv_trt_llm_kv_cache_block_metrics{{kv_cache_block_type="used",model="llm",version="1"}} {used}
+nv_trt_llm_kv_cache_block_metrics{{kv_cache_block_type="max",model="llm",version="1"}} {blocks}
+"""
+
+
+@pytest.mark.parametrize(
+    ("values", "gauges"),
+    [
+        ((3, 64, 25, 100), EngineGauges(3, 0.25)),
+        (("3.000000", "64.000000", "25.000000", "1e+02"), EngineGauges(3, 0.25)),
+        ((0, 64, 0, 100), EngineGauges(0, 0)),
+        ((3, 64, 25, 0), EngineGauges(3, None)),
+        ((0, 0, 0, 0), None),  # before its first request, TensorRT-LLM knows nothing
+        (("NaN", 64, 25, 100), None),
+    ],
+)
+def test_engine_gauges(values, gauges):
+    assert parse_report(page(*values)).engines.get("llm") == gauges
+
+
+def test_utilization_is_the_mean_of_the_gpus_or_unknown():
+    gpus = 'nv_gpu_utilization{gpu_uuid="a"} 1\nnv_gpu_utilization{gpu_uuid="b"} 0.5\n'
+    assert parse_report(gpus).gpu_utilization == 0.75
+    assert parse_report(page(1, 1, 1, 1)).gpu_utilization is None

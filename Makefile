@@ -1,0 +1,79 @@
+# Each target sets up what it needs. Name an interpreter with `make PYTHON=/path/to/python3.12`.
+
+VENV := .venv
+BIN := $(VENV)/bin
+BOTH_EXTRAS := [local,dev]
+PACKAGES := builders configs control core runtime scheduler
+
+# The Triton server that runs without a GPU needs numpy 1, which ends at Python 3.12.
+SUITABLE := import sys, ensurepip; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
+PYTHON ?= $(shell for name in python3.11 python3.12 python3; do \
+	$$name -c '$(SUITABLE)' 2>/dev/null && echo $$name && break; done)
+
+# $(call install,FOLDER,PIP ARGUMENTS)
+define install
+	@"$(PYTHON)" -c '$(SUITABLE)' 2>/dev/null || { \
+		echo "Headrace needs Python 3.11 or 3.12, with venv. Install one (apt install python3.12-venv," \
+			"or uv python install 3.12), then run: make PYTHON=/path/to/python3.12" >&2; exit 1; }
+	@echo "Installing into $(1); the first time takes a few minutes."
+	@test -x $(1)/bin/pip || "$(PYTHON)" -m venv $(1)
+	@$(1)/bin/python -m pip install --quiet $(2)
+	@touch $@
+endef
+
+.PHONY: demo serve test test-plain lint format repository benchmark constraints clean
+
+demo: $(VENV)/.local
+	@$(BIN)/headrace demo
+
+serve: $(VENV)/.local
+	@exec $(BIN)/headrace serve $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+# The gateway's tests again, on a plain install: no torch, and tokenizers 1.0.
+test-plain: .venv-plain/.installed
+	.venv-plain/bin/pytest tests/core tests/scheduler $(ARGS)
+
+lint: $(VENV)/.dev .tree
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.tree $(BIN)/lint-imports --no-cache --no-logo
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+repository: $(VENV)/.local
+	rm -rf model_repository
+	$(BIN)/headrace repository write --out model_repository
+
+benchmark: .venv-benchmark/.installed
+	.venv-benchmark/bin/python benchmarks/engine_throughput.py $(ARGS)
+
+# Pin what is installed now. A build's local label, such as +cpu, is left to each machine.
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+clean:
+	rm -rf $(VENV) .venv-* .tree build *.egg-info
+
+$(VENV)/.local: pyproject.toml constraints.txt
+	$(call install,$(VENV),-c constraints.txt -e '.[local]')
+
+$(VENV)/.dev: pyproject.toml constraints.txt
+	$(call install,$(VENV),-c constraints.txt -e '.$(BOTH_EXTRAS)')
+
+.venv-plain/.installed: pyproject.toml
+	$(call install,.venv-plain,-e . 'tokenizers>=1' pytest pytest-asyncio pytest-timeout)
+
+.venv-benchmark/.installed: pyproject.toml constraints.txt
+	$(call install,.venv-benchmark,-e . $$(grep '^torch==' constraints.txt) transformers==5.27.1 psutil)
+
+# mypy and import-linter need the packages under a real headrace/ folder.
+.tree:
+	mkdir -p .tree/headrace
+	touch .tree/headrace/__init__.py
+	for package in $(PACKAGES); do ln -s ../../$$package .tree/headrace/$$package; done

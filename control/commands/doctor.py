@@ -1,0 +1,141 @@
+"""`headrace doctor`"""
+
+import asyncio
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from headrace.control.local.downloads import check_architecture, local_checkpoints
+from headrace.control.local.plan import local_replicas, visible_gpus
+from headrace.control.local.requirements import check_local_serving
+from headrace.control.terminal import console, print_json, printable
+from headrace.core.config.loading import load_config
+from headrace.core.config.schema import Config, Encoder, Llm
+from headrace.core.errors import HeadraceError, SetupError
+from headrace.core.hub import fetch_text_files
+from headrace.scheduler.catalog import Codecs
+from headrace.scheduler.fleet import Fleet, configured_replicas
+from headrace.scheduler.gateway import check_ports
+from headrace.scheduler.replica import ReplicaSpec
+
+_SHARED_MEMORY_MB_PER_REPLICA = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    check: str
+    ok: bool
+    detail: str
+
+
+def doctor(config_path: Path | None, *, as_json: bool) -> bool:
+    """Report on this machine and a config, and say whether all is well."""
+    findings = list(_examine(config_path))
+    healthy = all(finding.ok for finding in findings)
+    if as_json:
+        print_json({"ok": healthy, "checks": [asdict(finding) for finding in findings]})
+    else:
+        table = Table.grid(padding=(0, 2))
+        table.add_column(no_wrap=True)
+        table.add_column(overflow="fold")
+        table.add_column(overflow="fold")
+        for each in findings:
+            verdict = Text("ok", style="green") if each.ok else Text("FAIL", style="bold red")
+            table.add_row(verdict, each.check, printable(each.detail))
+        console.print(table)
+    return healthy
+
+
+def _examine(config_path: Path | None) -> Iterator[Finding]:
+    try:
+        config = load_config(config_path)
+    except HeadraceError as error:
+        yield Finding("config", ok=False, detail=str(error))
+        return
+    yield Finding("config", ok=True, detail=str(config_path or "the example config"))
+    for name, check in _checks(config).items():
+        try:
+            yield Finding(name, ok=True, detail=check())
+        except HeadraceError as error:
+            yield Finding(name, ok=False, detail=str(error))
+
+
+def _checks(config: Config) -> dict[str, Callable[[], str]]:
+    """Each check describes what it found, or raises."""
+    checks: dict[str, Callable[[], str]] = {"ports": partial(_ports, config)}
+    if replicas := len(local_replicas(config)):
+        checks["local serving"] = _local_serving
+        checks["shared memory"] = partial(_shared_memory, replicas)
+        checks["GPUs"] = _gpus
+    llms, encoders = local_checkpoints(config)
+    checks |= {llm.source: partial(_llm, llm) for llm in llms}
+    checks |= {encoder.source: partial(_encoder, encoder) for encoder in encoders}
+    checks["tokenizers"] = partial(_tokenizers, config)
+    for spec in configured_replicas(config):
+        checks[f"replica {spec.name}"] = partial(_replica, config, spec)
+    return checks
+
+
+def _ports(config: Config) -> str:
+    gateway = config.gateway
+    check_ports(gateway)
+    return f"{gateway.http_port}, {gateway.grpc_port} and {gateway.metrics_port} are free"
+
+
+def _local_serving() -> str:
+    check_local_serving()
+    return "Triton, PyTorch and onnxruntime are installed"
+
+
+def _shared_memory(replicas: int) -> str:
+    folder = Path("/dev/shm")
+    free_mb = shutil.disk_usage(folder).free >> 20 if folder.exists() else 0
+    if free_mb < (needed_mb := replicas * _SHARED_MEMORY_MB_PER_REPLICA):
+        raise SetupError(
+            f"/dev/shm has {free_mb} MB free, and Triton may need {needed_mb} under load; "
+            "in Docker, pass --shm-size=2g"
+        )
+    return f"{free_mb} MB free"
+
+
+def _gpus() -> str:
+    gpus = visible_gpus()
+    return f"{len(gpus)} visible" if gpus else "none, so models run on the CPU"
+
+
+def _llm(llm: Llm) -> str:
+    check_architecture(llm)
+    return "found, and the built-in engine runs its architecture"
+
+
+def _encoder(encoder: Encoder) -> str:
+    fetch_text_files(encoder)
+    return "found"
+
+
+def _tokenizers(config: Config) -> str:
+    codecs = Codecs.load(config).by_model
+    contexts = (f"{name} holds {codec.context_tokens} tokens" for name, codec in codecs.items())
+    return ", ".join(contexts) or "none needed"
+
+
+def _replica(config: Config, spec: ReplicaSpec) -> str:
+    async def look() -> str:
+        async with Fleet(config) as fleet:
+            await fleet.add(spec)
+            replica = fleet.replicas[spec.name]
+            if replica.problem:
+                raise SetupError(replica.problem)
+            wanted = {membership.model_name for membership in spec.memberships.values()}
+            if missing := ", ".join(sorted(wanted - replica.models.keys())):
+                raise SetupError(f"it does not hold {missing}; see the pool's model_name")
+            if replica.report is None:
+                raise SetupError(f"it is up, but there are no metrics at {spec.address.metrics}")
+            return f"holds {', '.join(replica.models)}"
+
+    return asyncio.run(look())

@@ -1,0 +1,154 @@
+"""One Triton server on this machine, from its start to its end."""
+
+import asyncio
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from headrace.builders.repository import write_repository
+from headrace.control.local import warden
+from headrace.control.local.launch import (
+    LOOPBACK,
+    REPOSITORY_NAME,
+    triton_command,
+    triton_environment,
+)
+from headrace.core.addresses import ReplicaAddress
+from headrace.core.errors import SetupError
+
+_POLL_S = 0.2
+_START_TIMEOUT_S = 1800
+_COLLECTED_WITHIN_S = 3
+_LOG_TAIL_BYTES = 1 << 16
+_LOAD_FAILURE = re.compile(
+    r"""failed to load '(.+?)' version \d+: (?:Internal: |SetupError: )*(.+?)(?:\\n|"$)""", re.M
+)
+
+
+class TritonServer:
+    def __init__(self, pid: int, ports: dict[str, int], scratch: Path) -> None:
+        self.pid = pid
+        self.http_port = ports["http"]
+        self.address = ReplicaAddress(
+            f"{LOOPBACK}:{ports['grpc']}", f"{LOOPBACK}:{ports['metrics']}"
+        )
+        self._log = scratch / warden.LOG_NAME
+        self._stubs: list[psutil.Process] = []
+        try:
+            self._process = psutil.Process(pid)
+        except psutil.NoSuchProcess:
+            raise SetupError("Triton was killed as it started") from None
+
+    async def ready(self) -> None:
+        """Wait until every model has loaded."""
+        url = f"http://{LOOPBACK}:{self.http_port}/v2/health/ready"
+        try:
+            async with asyncio.timeout(_START_TIMEOUT_S), aiohttp.ClientSession() as session:
+                dead_polls = 0
+                while not await _answers(session, url):
+                    if not _alive(self._process):
+                        raise SetupError(f"Triton did not start: {self._failure()}")
+                    # Triton waits for ever on a stub that died before it could say hello.
+                    dead_polls = dead_polls + 1 if self._has_dead_stub() else 0
+                    if dead_polls * _POLL_S > _COLLECTED_WITHIN_S:
+                        raise SetupError(f"a model's process did not start: {self._failure()}")
+                    await asyncio.sleep(_POLL_S)
+            self._stubs = self._process.children()
+        except TimeoutError:
+            raise SetupError(f"Triton was not ready within {_START_TIMEOUT_S} s") from None
+
+    async def died(self) -> str:
+        """Wait until the server or one of its models dies, and say which.
+
+        Each Python model runs in a stub process. Triton neither restarts a dead one nor stops
+        calling itself ready, so the processes are watched.
+        """
+        while _alive(self._process):
+            if not all(map(_alive, self._stubs)):
+                return "a model's process died"
+            await asyncio.sleep(_POLL_S)
+        return "Triton died"
+
+    def _has_dead_stub(self) -> bool:
+        try:
+            return not all(map(_alive, self._process.children()))
+        except psutil.NoSuchProcess:
+            return False
+
+    def _failure(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            tail = log.read().decode(errors="replace").strip()
+        if failure := _LOAD_FAILURE.search(tail):
+            return f"model {failure[1]}: {failure[2]}"
+        return tail.rpartition("\n")[2] or "it gave no reason"
+
+
+@asynccontextmanager
+async def run_triton(
+    files: Mapping[str, str], environment: Mapping[str, str]
+) -> AsyncIterator[TritonServer]:
+    """Start a server on a repository of `files`. Nothing of it outlives the block."""
+    scratch = Path(tempfile.mkdtemp(prefix="headrace-"))
+    with ExitStack() as cleanup:
+        # The warden does the same. This covers its own death, and failures before it starts.
+        cleanup.callback(warden.remove_files, scratch)
+        write_repository(files, scratch / REPOSITORY_NAME)
+        ports = _free_ports("grpc", "http", "metrics")
+        command = triton_command(scratch, ports)
+        process = _start_warden(scratch, command, triton_environment() | dict(environment))
+        assert process.stdin and process.stdout
+        try:
+            announcement = await asyncio.to_thread(process.stdout.readline)
+            if not announcement:
+                raise SetupError(f"cannot run {command[0]}")
+            cleanup.callback(warden.kill_server, int(announcement))
+            yield TritonServer(int(announcement), ports, scratch)
+        finally:
+            process.stdin.close()
+            await asyncio.to_thread(process.wait)
+            process.stdout.close()
+
+
+def _start_warden(
+    scratch: Path, command: list[str], environment: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    # Not the event loop's own subprocesses: uvloop forks, which gRPC's threads do not survive.
+    return subprocess.Popen(
+        [sys.executable, "-I", warden.__file__, scratch, *command],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,  # out of reach of whatever is sent to our process group
+    )
+
+
+def _free_ports(*services: str) -> dict[str, int]:
+    with ExitStack() as held:
+        sockets = {
+            name: held.enter_context(socket.create_server((LOOPBACK, 0))) for name in services
+        }
+        return {name: listener.getsockname()[1] for name, listener in sockets.items()}
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def _answers(session: aiohttp.ClientSession, url: str) -> bool:
+    try:
+        async with session.get(url, timeout=aiohttp.ClientTimeout(total=5)) as response:
+            return response.ok
+    except (aiohttp.ClientError, TimeoutError):
+        return False

@@ -1,0 +1,28 @@
+"""What the commands print with."""
+
+import json
+import logging
+import re
+from typing import Any
+
+from rich.console import Console
+
+# Markup is off, since names and answers are other people's text.
+console = Console(markup=False, highlight=False, emoji=False)
+notes = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Without the escape codes that would let a model's answer drive the terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)
+
+
+def print_json(value: Any, *, one_line: bool = False) -> None:
+    print(json.dumps(value, indent=None if one_line else 2), flush=True)
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("headrace").setLevel(logging.INFO)

@@ -1,0 +1,53 @@
+import json
+import os
+import socket
+
+import pytest
+
+from support.models import SMALL
+from support.served import ANY_PORTS, headrace
+
+
+def test_help_imports_neither_torch_nor_grpc():
+    result = headrace("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "grpc"}
+
+
+@pytest.fixture
+def unused_address():
+    """Bound, so that nothing else can answer there, but not listening."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["serve", "-c", "absent.yaml"], "absent.yaml: cannot read the config"),
+        (["serve", "--triton", "nowhere"], "is not HOST:PORT"),
+        (["serve", "--triton={address}", "--tokenizer=a/b", *ANY_PORTS], "cannot download a/b"),
+        (["ask", "--address={address}", "hi"], "nothing answers at"),
+        (["status", "--address={address}"], "no gateway answers at"),
+    ],
+)
+def test_failure_is_one_clear_line(arguments, cause, unused_address):
+    arguments = [each.format(address=unused_address) for each in arguments]
+    result = headrace(*arguments, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert cause in line
+
+
+def test_doctor_passes_what_is_well_and_names_what_is_not(tmp_path, unused_address):
+    pools = {"here": {"replicas": 1}, "there": {"triton": [unused_address]}}
+    config = {
+        "models": {"small": {"source": SMALL, "pools": pools}},
+        "gateway": {"http_port": 0, "grpc_port": 0, "metrics_port": 0},
+    }
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    result = headrace("doctor", "-c", tmp_path / "config.yaml", "--json")
+    failed = [each["check"] for each in json.loads(result.stdout)["checks"] if not each["ok"]]
+    assert (result.returncode, failed) == (1, [f"replica {unused_address}"])

@@ -1,0 +1,170 @@
+"""`headrace serve` with two real Triton replicas and the real 135M model."""
+
+import asyncio
+import json
+import queue
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+import yaml
+
+from headrace.core.config.loading import DEFAULT_CONFIG
+from headrace.core.contracts.encoders import INTENT, write_texts
+from support.client import Client, metric, tensor_request, text_request
+from support.served import headrace, serving
+from support.waiting import until
+
+ENDLESS = {"max_tokens": 4000, "min_tokens": 4000, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """The default config, with the small model in the large one's place."""
+    config = yaml.safe_load(DEFAULT_CONFIG.read_text())
+    del config["models"]["large"]
+    for intent in config["intents"].values():
+        intent["model"] = "small"
+    with serving(tmp_path_factory.mktemp("stack"), config=config) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def replicas(served):
+    return served.status()["replicas"]
+
+
+@pytest.fixture
+async def client(served, replicas):
+    client = Client(served.grpc)
+    yield client
+    await client.channel.close()
+    await until(lambda: engines_idle(replicas), limit_s=60)
+
+
+async def active(replicas):
+    name = "nv_trt_llm_request_metrics"
+    return [await metric(each["metrics"], name, request_type="active") for each in replicas]
+
+
+async def engines_idle(replicas):
+    name, used = "nv_trt_llm_kv_cache_block_metrics", {"kv_cache_block_type": "used"}
+    blocks = [await metric(each["metrics"], name, **used) for each in replicas]
+    return not any([*blocks, *await active(replicas)])
+
+
+async def engine_busy(replicas):
+    return any(await active(replicas))
+
+
+async def placed(served):
+    name = "headrace_replica_requests_total"
+    counts = [
+        await metric(served.metrics, name, replica=f"local-{index}", model="small")
+        for index in range(2)
+    ]
+    return np.array(counts)
+
+
+def test_ask_corrects_the_grammar(served):
+    result = headrace("ask", "--address", served.grpc, "You have an issues.")
+    assert result.stdout == "You have an issue.\n"
+    assert "grammar → small" in result.stderr
+
+
+def test_status_shows_both_replicas(served):
+    table = headrace("status", "--address", served.http).stdout
+    assert "Gateway ready" in table
+    assert "local-0" in table
+    assert "local-1" in table
+
+
+def test_stock_client_streams_from_the_ensemble_with_no_gateway(replicas):
+    prompt, stream = (
+        triton.InferInput("text_input", [1, 1], "BYTES"),
+        triton.InferInput("stream", [1, 1], "BOOL"),
+    )
+    prompt.set_data_from_numpy(np.array([[b"You have an issues."]], object))
+    stream.set_data_from_numpy(np.array([[True]]))
+    results = queue.Queue()
+    with triton.InferenceServerClient(replicas[0]["grpc"]) as client:
+        client.start_stream(lambda result, error: results.put(error or result))
+        client.async_stream_infer("ensemble", [prompt, stream])
+        client.stop_stream()
+    pieces = [result.as_numpy("text_output").item() for result in results.queue]
+    assert len(pieces) > 3
+    assert b"".join(pieces) == b"You have an issue."
+
+
+async def test_twenty_requests_on_one_stream_spread_over_both_replicas(served, client):
+    before = await placed(served)
+    requests = [text_request("small", "The capital of France is", max_tokens=4) for _ in range(20)]
+    answers = await client.stream(*requests)
+    assert all(answer.text.startswith(" Paris") for answer in answers)
+    assert min(await placed(served) - before) >= 7
+
+
+async def test_short_prompts_steer_around_a_long_prefill(served, client, replicas):
+    before = await placed(served)
+    long = client.stub.ModelInfer(text_request("small", "word " * 8000, max_tokens=1))
+    await until(lambda: engine_busy(replicas))
+    prefilling = await placed(served) - before
+    await client.stream(*(text_request("small", "Hello", max_tokens=2) for _ in range(6)))
+    assert (await placed(served) - before).tolist() == np.where(prefilling, 1, 6).tolist()
+    long.cancel()
+
+
+@pytest.mark.parametrize("model", ["ensemble", "router"])
+async def test_cancellation_reaches_the_engine(client, replicas, model):
+    caller, request = client, text_request(model, "Hello!", **ENDLESS)
+    if model == "router":  # with no gateway; this Triton's own ensemble passes no cancellation on
+        caller = Client(replicas[0]["grpc"])
+        request.MergeFrom(tensor_request(model, INTENT.of(b"chat")))
+    call = caller.stub.ModelStreamInfer(iter([request]))
+    await call.read()
+    await until(lambda: engine_busy(replicas))
+    call.cancel()
+    await until(lambda: engines_idle(replicas))
+
+
+async def test_deadline_reaches_the_engine(client, replicas):
+    code, _ = await client.refusal(text_request("small", "Once", **ENDLESS), timeout=1)
+    assert code == "DEADLINE_EXCEEDED"
+    await until(lambda: engines_idle(replicas))
+
+
+async def test_replicas_survive_a_storm_of_cancellations(served, client):
+    async def impatient(delay_s):
+        call = client.stub.ModelStreamInfer(iter([text_request("small", "Once", **ENDLESS)]))
+        await asyncio.sleep(delay_s)
+        call.cancel()
+
+    await asyncio.gather(*(impatient(index / 200) for index in range(200)))
+    assert (await client.infer(text_request("small", "Hello", max_tokens=1))).text
+    assert "restarting" not in served.log
+
+
+async def test_seed_repeats_a_sampled_answer_on_either_replica(client):
+    requests = [
+        text_request("small", "Once", max_tokens=8, temperature=1.5, seed=seed)
+        for seed in (1, 1, 1, 2)
+    ]
+    *same, other = [answer.text for answer in await client.stream(*requests)]
+    assert len(set(same)) == 1
+    assert other not in same
+
+
+async def test_embeddings_put_like_texts_together(client):
+    texts = write_texts(["A small cat", "A little kitten", "Quarterly tax returns"])
+    answer = await client.infer(tensor_request("embed", texts))
+    cat, kitten, tax = np.reshape(answer.outputs["embedding"], (3, -1))
+    assert cat @ kitten > cat @ tax + 0.3
+
+
+def test_second_gateway_fronts_the_same_replicas_with_no_config(tmp_path, replicas):
+    options = [f"--triton={each['grpc']},metrics={each['metrics']}" for each in replicas]
+    with serving(tmp_path, *options) as fronting:
+        result = headrace("ask", "--address", fronting.grpc, "--json", "You have an issues.")
+        models = fronting.status()["replicas"][0]["models"]
+    assert json.loads(result.stdout)["text"] == "You have an issue."
+    assert models["ensemble"]["signal"] == "engine"

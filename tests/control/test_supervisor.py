@@ -1,0 +1,88 @@
+"""The life and death of real Triton replicas, which hold only the embedder, to start quickly."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from headrace.builders.repository import repository_files
+from headrace.control.local.plan import plan_replicas
+from headrace.control.local.server import run_triton
+from headrace.core.config.loading import load_config
+from headrace.core.config.schema import Config
+from headrace.core.contracts.encoders import write_texts
+from headrace.core.errors import SetupError
+from support.client import Client, tensor_request
+from support.models import ENCODER
+from support.served import ANY_PORTS, headrace, serving
+from support.waiting import until
+
+CONFIG = {"embedders": {"embed": {"source": ENCODER}}}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+async def test_nothing_is_left_behind(tmp_path, number):
+    scratch = tmp_path / "dossier privé"
+    scratch.mkdir()
+    with serving(tmp_path, config=CONFIG, env=os.environ | {"TMPDIR": str(scratch)}) as served:
+        processes = served.processes()
+        (replica_folder,) = scratch.glob("headrace-*")
+        memory = list(Path("/dev/shm").glob(f"{replica_folder.name}*"))
+        assert memory
+        assert len(processes) == 3  # the warden, Triton, and the model's stub
+
+        served.process.send_signal(number)
+        assert served.process.wait() == (-number if number == signal.SIGKILL else 0)
+        await until(lambda: not any(map(running, processes)))
+    assert not any(path.exists() for path in [*memory, replica_folder])
+    assert "Traceback" not in served.log
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def test_replica_is_restarted_when_it_or_only_its_stub_dies(tmp_path):
+    with serving(tmp_path, config=CONFIG) as served:
+        client = Client(served.grpc)
+        for starts, victim in enumerate(["triton_python", "tritonserver"], start=2):
+            served.processes(victim)[0].kill()
+            await until(lambda starts=starts: served.log.count(" is up") == starts, limit_s=90)
+            answer = await client.infer(tensor_request("embed", write_texts(["alive"])))
+            assert len(answer.outputs["embedding"]) == 384
+        assert len(served.processes()) == 3
+
+
+async def test_stub_that_cannot_run_fails_the_start(tmp_path):
+    (tmp_path / "bashrc").write_text("echo no such library >&2; exit 127")
+    files = repository_files(Config.model_validate(CONFIG))
+    async with run_triton(files, {"BASH_ENV": str(tmp_path / "bashrc")}) as server:
+        with pytest.raises(SetupError, match="did not start: no such library"):
+            await server.ready()
+
+
+def test_model_that_fails_to_load_gives_one_clear_line(tmp_path):
+    (tmp_path / "broken/onnx").mkdir(parents=True)
+    (tmp_path / "broken/onnx/model.onnx").touch()
+    (tmp_path / "broken/tokenizer.json").write_text("{}")
+    (tmp_path / "config.yaml").write_text("embedders: {embed: {source: broken}}")
+    result = headrace("serve", *ANY_PORTS, "-c", tmp_path / "config.yaml")
+    assert result.returncode == 1
+    assert "model embed: cannot read" in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [(["A", "B"], [("A", 0.45), ("B", 0.45)]), (["A"], [("A", 0.225), ("A", 0.225)])],
+)
+def test_replicas_get_their_own_gpus_or_a_share_of_one(gpus, expected):
+    given = [plan.environment for plan in plan_replicas(load_config(), gpus, cores=8)]
+    assert [
+        (each["CUDA_VISIBLE_DEVICES"], float(each["HEADRACE_GPU_MEMORY_SHARE"])) for each in given
+    ] == expected

@@ -137,7 +137,13 @@ def _own_statistics(name: str, succeeded: Tally, failed: Tally) -> Message:
         inference_count=succeeded.count,
         execution_count=succeeded.count,
         inference_stats=service_pb2.InferStatistics(
-            success=duration(succeeded), fail=duration(failed)
+            success=duration(succeeded),
+            fail=duration(failed),
+            compute_infer=duration(succeeded),
+            # perf_analyzer fails unless every stage has counted every request.
+            **dict.fromkeys(
+                ("queue", "compute_input", "compute_output"), duration(Tally(succeeded.count))
+            ),
         ),
     )
 

@@ -80,6 +80,17 @@ async def test_metrics_count_requests_tokens_and_times(gateway):
     assert await gateway.metric("headrace_time_per_output_token_seconds_count") == 1
 
 
+async def test_statistics_count_each_stage_as_perf_analyzer_needs(gateway):
+    await gateway.client.infer(text_request("chat", "hi"))
+    found = await gateway.client.stub.ModelStatistics(service_pb2.ModelStatisticsRequest())
+    stages = ("queue", "compute_input", "compute_infer", "compute_output")
+    counts = {
+        each.name: {getattr(each.inference_stats, stage).count for stage in stages}
+        for each in found.model_stats
+    }
+    assert counts == {"chat": {1}, "ensemble": {0}, "small": {0}}
+
+
 async def test_invented_model_names_add_no_series(gateway):
     async def series_after(*names):
         await gateway.client.stream(*(text_request(name, "hi") for name in names))

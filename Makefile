@@ -2,7 +2,7 @@
 
 VENV := .venv
 BIN := $(VENV)/bin
-BOTH_EXTRAS := [local,dev]
+ALL_EXTRAS := [local,build,dev]
 PACKAGES := builders configs control core runtime scheduler
 
 # The Triton server that runs without a GPU needs numpy 1, which ends at Python 3.12.
@@ -64,7 +64,7 @@ $(VENV)/.local: pyproject.toml constraints.txt
 	$(call install,$(VENV),-c constraints.txt -e '.[local]')
 
 $(VENV)/.dev: pyproject.toml constraints.txt
-	$(call install,$(VENV),-c constraints.txt -e '.$(BOTH_EXTRAS)')
+	$(call install,$(VENV),-c constraints.txt -e '.$(ALL_EXTRAS)')
 
 .venv-plain/.installed: pyproject.toml
 	$(call install,.venv-plain,-e . 'tokenizers>=1' pytest pytest-asyncio pytest-timeout)

@@ -21,7 +21,6 @@ embedders:
 
 classifier:
   source: Xenova/all-MiniLM-L6-v2
-  threshold: 0.5
   default_intent: chat
 
 # The example texts below were written and labelled by a model.

@@ -1,8 +1,10 @@
 """What the commands print with."""
 
+import io
 import json
 import logging
 import re
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
 
 from rich.console import Console
@@ -21,6 +23,11 @@ def printable(text: str) -> str:
 
 def print_json(value: Any, *, one_line: bool = False) -> None:
     print(json.dumps(value, indent=None if one_line else 2), flush=True)
+
+
+def quiet_stdout() -> AbstractContextManager[Any]:
+    """For libraries that print as they work."""
+    return redirect_stdout(io.StringIO())
 
 
 def log_to_stderr() -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from headrace.core.errors import SetupError
+from headrace.core.fp8 import Fp8Format, read_format
 
 _FAMILIES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
@@ -33,10 +34,12 @@ class Llama3Scaling:
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    """A decoder that the built-in engine can run."""
+    """A decoder that Headrace can build and run."""
 
+    family: str
     vocab_size: int
     hidden_size: int
+    mlp_size: int
     layers: int
     heads: int
     kv_heads: int
@@ -46,7 +49,33 @@ class Architecture:
     rope_base: float
     rope_scaling: Llama3Scaling | None
     tied_embeddings: bool
-    normalizes_heads: bool
+    fp8: Fp8Format | None
+
+    @property
+    def normalizes_heads(self) -> bool:
+        return self.family == "Qwen3ForCausalLM"
+
+    @property
+    def rope_settings(self) -> dict[str, Any] | None:
+        """The scaling, as transformers 4 and TensorRT-LLM spell it."""
+        if (scaling := self.rope_scaling) is None:
+            return None
+        return {
+            "rope_type": "llama3",
+            "factor": scaling.factor,
+            "low_freq_factor": scaling.low_freq_factor,
+            "high_freq_factor": scaling.high_freq_factor,
+            "original_max_position_embeddings": scaling.original_context_tokens,
+        }
+
+    def require_readable_weights(self) -> None:
+        if self.fp8 and self.fp8.scaling == "per-block":
+            raise SetupError("only the runtime tensorrt-llm-api takes FP8 with scales per block")
+
+    def block_parameters(self, block: str) -> int:
+        if block.endswith("mlp"):
+            return 3 * self.hidden_size * self.mlp_size
+        return 2 * self.hidden_size * self.head_size * (self.heads + self.kv_heads)
 
     @classmethod
     def read(cls, folder: Path, source: str | None = None) -> Self:
@@ -55,16 +84,17 @@ class Architecture:
         source = source or str(folder)
         if feature := _unsupported_feature(settings):
             raise SetupError(
-                f"{source} has {feature}, which the built-in engine cannot run; it runs Llama, "
+                f"{source} has {feature}, which Headrace cannot build or run; it takes Llama, "
                 "Qwen2 and Qwen3. Serve this model from a `triton` pool instead"
             )
+        fp8 = read_format(settings, read_settings(folder / "hf_quant_config.json"), source)
         try:
-            return cls._from_settings(settings)
+            return cls._from_settings(settings, fp8)
         except KeyError as missing:
             raise SetupError(f"config.json of {source} lacks {missing}") from None
 
     @classmethod
-    def _from_settings(cls, settings: dict[str, Any]) -> Self:
+    def _from_settings(cls, settings: dict[str, Any], fp8: Fp8Format | None) -> Self:
         heads = settings["num_attention_heads"]
         rope = _rope(settings)
         scaling = None
@@ -76,8 +106,10 @@ class Architecture:
                 rope["original_max_position_embeddings"],
             )
         return cls(
+            family=_family(settings),
             vocab_size=settings["vocab_size"],
             hidden_size=settings["hidden_size"],
+            mlp_size=settings["intermediate_size"],
             layers=settings["num_hidden_layers"],
             heads=heads,
             kv_heads=settings.get("num_key_value_heads") or heads,
@@ -87,7 +119,7 @@ class Architecture:
             rope_base=rope.get("rope_theta") or settings.get("rope_theta", 10_000.0),
             rope_scaling=scaling,
             tied_embeddings=settings.get("tie_word_embeddings", False),
-            normalizes_heads=_family(settings) == "Qwen3ForCausalLM",
+            fp8=fp8,
         )
 
 
@@ -113,6 +145,4 @@ def _unsupported_feature(settings: dict[str, Any]) -> str | None:
         return f"the activation {activation}"
     if settings.get("use_sliding_window"):
         return "sliding-window attention"
-    if settings.get("quantization_config"):
-        return "quantized weights"
     return None

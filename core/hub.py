@@ -14,14 +14,15 @@ from huggingface_hub.utils.tqdm import tqdm
 from headrace.core.config.schema import Checkpoint, Encoder
 from headrace.core.errors import SetupError
 
-_TEXT_FILES = (
-    "config.json",
+TOKENIZER_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+TEXT_FILES = ("config.json", "hf_quant_config.json", *TOKENIZER_FILES)
+LLM_FILES = (*TEXT_FILES, "model*.safetensors", "model.safetensors.index.json")
 
 
 class _SlowProgress(tqdm):
@@ -33,18 +34,24 @@ class _SlowProgress(tqdm):
 
 def fetch_text_files(checkpoint: Checkpoint) -> Path:
     """The folder with a model's settings and tokenizer; its weights may be absent."""
-    return _fetch(checkpoint, _TEXT_FILES, required=["tokenizer.json"])
+    return _fetch(checkpoint, TEXT_FILES, required=["tokenizer.json"])
 
 
 def fetch_llm(checkpoint: Checkpoint) -> Path:
-    patterns = [*_TEXT_FILES, "model*.safetensors", "model.safetensors.index.json"]
-    return _fetch(checkpoint, patterns, required=["config.json", "model*.safetensors"])
+    return _fetch(checkpoint, LLM_FILES, required=["config.json", "model*.safetensors"])
 
 
 def fetch_encoder(encoder: Encoder) -> Path:
+    return _fetch(encoder, encoder_files(encoder), required=["tokenizer.json", encoder.file])
+
+
+def encoder_files(encoder: Encoder) -> list[str]:
     # Large ONNX models keep their weights beside the graph, as model.onnx_data.
-    patterns = [*_TEXT_FILES, f"{encoder.file}*"]
-    return _fetch(encoder, patterns, required=["tokenizer.json", encoder.file])
+    return [*TEXT_FILES, f"{encoder.file}*"]
+
+
+def files_in(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
 def _fetch(checkpoint: Checkpoint, patterns: Sequence[str], required: Sequence[str]) -> Path:

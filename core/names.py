@@ -11,6 +11,9 @@ RESERVED_NAMES: Final = (ENSEMBLE, CLASSIFIER, ROUTER)
 LLM_NAMES_PARAMETER: Final = "llm_model_names"
 """In the router's config.pbtxt: the LLMs that it calls, which no ensemble step shows."""
 
+VERSION_PARAMETER: Final = "headrace_version"
+"""In each config.pbtxt of a built repository: which build it belongs to."""
+
 PolicyName = Literal["token-load", "least-request", "power-of-two", "round-robin"]
 POLICY_NAMES: Final[tuple[PolicyName, ...]] = get_args(PolicyName)
 DEFAULT_POLICY: Final = "token-load"

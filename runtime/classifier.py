@@ -2,41 +2,41 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
 from headrace.core.intents import CLASSIFIED_CHARS
 from headrace.runtime.encoder import SentenceEncoder, Vectors
+from headrace.runtime.settings import TrainedHead
 
 # Unit vectors are small, so the usual penalty would leave every confidence near chance.
 _INVERSE_PENALTY = 20.0
 
 
-@dataclass(frozen=True, slots=True)
-class LinearHead:
-    labels: list[str]
-    weights: Vectors
-    biases: Vectors
+def embed_starts(encoder: SentenceEncoder, texts: Sequence[str]) -> Vectors:
+    return encoder.embed(encoder.tokenize_starts([text[:CLASSIFIED_CHARS] for text in texts]))
 
-    @classmethod
-    def fit(cls, vectors: Vectors, labels: Sequence[str]) -> Self:
-        from sklearn.linear_model import LogisticRegression
 
-        # Balanced, because the number of examples says nothing about an intent's traffic.
-        regression = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=1000)
-        regression.fit(vectors, labels)
-        weights, biases = regression.coef_, regression.intercept_
-        if len(weights) == 1:  # two labels get one row: the second's score over the first's
-            weights, biases = np.vstack([0 * weights, weights]), np.append(0, biases)
-        found = [str(label) for label in regression.classes_]
-        return cls(found, weights.astype(np.float32), biases.astype(np.float32))
+def fit_head(vectors: Vectors, labels: Sequence[str]) -> TrainedHead:
+    from sklearn.linear_model import LogisticRegression
 
-    def probabilities(self, vectors: Vectors) -> Vectors:
-        scores = vectors @ self.weights.T + self.biases
-        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-        probabilities: Vectors = odds / odds.sum(axis=1, keepdims=True)
-        return probabilities
+    # Balanced, because the number of examples says nothing about an intent's traffic.
+    regression = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=1000)
+    regression.fit(vectors, labels)
+    weights, biases = regression.coef_, regression.intercept_
+    if len(weights) == 1:  # two labels get one row: the second's score over the first's
+        weights, biases = np.vstack([0 * weights, weights]), np.append(0, biases)
+    return TrainedHead(
+        labels=regression.classes_.tolist(),
+        weights=weights.astype(float).round(6).tolist(),
+        biases=biases.astype(float).round(6).tolist(),
+    )
+
+
+def fit_examples(encoder: SentenceEncoder, examples: Mapping[str, Sequence[str]]) -> TrainedHead:
+    labels = [intent for intent, texts in examples.items() for _ in texts]
+    texts = [text for texts in examples.values() for text in texts]
+    return fit_head(embed_starts(encoder, texts), labels)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,26 +50,24 @@ class IntentClassifier:
     def __init__(
         self,
         encoder: SentenceEncoder,
-        examples: Mapping[str, Sequence[str]],
-        threshold: float,
+        head: TrainedHead,
         default_intent: str,
+        threshold: float | None = None,
     ) -> None:
         self._encoder = encoder
-        self._threshold = threshold
+        self._labels = head.labels
+        self._weights = np.array(head.weights, np.float32).T
+        self._biases = np.array(head.biases, np.float32)
         self._default_intent = default_intent
-        labels = [intent for intent, texts in examples.items() for _ in texts]
-        vectors = self._embed([text for texts in examples.values() for text in texts])
-        self._head = LinearHead.fit(vectors, labels)
+        self._threshold = head.threshold if threshold is None else threshold
 
     def classify(self, texts: Sequence[str]) -> list[Verdict]:
-        return [self._verdict(row) for row in self._head.probabilities(self._embed(texts))]
+        return self.judge(embed_starts(self._encoder, texts))
 
-    def _verdict(self, probabilities: Vectors) -> Verdict:
-        confidence = float(probabilities.max())
-        if confidence < self._threshold:
-            return Verdict(self._default_intent, confidence)
-        return Verdict(self._head.labels[probabilities.argmax()], confidence)
-
-    def _embed(self, texts: Sequence[str]) -> Vectors:
-        starts = [text[:CLASSIFIED_CHARS] for text in texts]
-        return self._encoder.embed(self._encoder.tokenize_starts(starts))
+    def judge(self, vectors: Vectors) -> list[Verdict]:
+        scores = vectors @ self._weights + self._biases
+        confidences = 1 / np.exp(scores - scores.max(axis=1, keepdims=True)).sum(axis=1)
+        return [
+            Verdict(self._labels[best] if sure >= self._threshold else self._default_intent, sure)
+            for best, sure in zip(scores.argmax(axis=1), confidences.tolist(), strict=True)
+        ]

@@ -4,18 +4,21 @@ Flat settings are `parameters` in config.pbtxt, where Triton's clients can see t
 JSON files beside model.py.
 """
 
+import json
 from collections.abc import Mapping
-from typing import TypeVar
+from pathlib import Path
+from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from headrace.core.config.schema import Checkpoint, EngineSettings, Intent, Section
+from headrace.core.config.schema import Checkpoint, EngineLimits, Intent, Section
 from headrace.core.errors import SetupError
-from headrace.core.names import LLM_NAMES_PARAMETER
+from headrace.core.names import LLM_NAMES_PARAMETER, VERSION_PARAMETER
 
 FORMAT = "1"
 FORMAT_PARAMETER = "headrace_format"
 EXAMPLES_FILE = "examples.json"
+HEAD_FILE = "head.json"
 ROUTES_FILE = "routes.json"
 
 GPU_SHARE_VARIABLE = "HEADRACE_GPU_MEMORY_SHARE"
@@ -28,14 +31,46 @@ class LlmText(Checkpoint):
     context_tokens: int | None = None
 
 
-class LlmSettings(LlmText, EngineSettings):
+class LlmSettings(LlmText, EngineLimits):
     pass
+
+
+class LlmApiSettings(Checkpoint, EngineLimits):
+    context_tokens: int
+    tensor_parallel: int
+    pipeline_parallel: int
+    speculation: bool
+
+
+class RoutedLlm(LlmText):
+    reports_errors: bool = True
+    """Whether it has our `return_error` input, which NVIDIA's backend lacks."""
 
 
 class Routes(Section):
     default_intent: str
     intents: dict[str, Intent]
-    models: dict[str, LlmText]
+    models: dict[str, RoutedLlm]
+
+
+class TrainedHead(Section):
+    """A classifier's linear head: a row of weights and a bias for each label."""
+
+    format: Literal[1] = 1
+    encoder: str | None = None
+    labels: list[str]
+    weights: list[list[float]]
+    biases: list[float]
+    threshold: float = 0.5
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(json.loads(path.read_bytes()))
+        except OSError as error:
+            raise SetupError(f"cannot read {path}: {error.strerror}") from None
+        except ValueError:
+            raise SetupError(f"{path} is not from this `headrace classifier train`") from None
 
 
 def to_parameters(settings: BaseModel) -> dict[str, str]:
@@ -46,6 +81,7 @@ def to_parameters(settings: BaseModel) -> dict[str, str]:
 def from_parameters(kind: type[Settings], parameters: Mapping[str, str]) -> Settings:
     own = dict(parameters)
     own.pop(LLM_NAMES_PARAMETER, None)
+    own.pop(VERSION_PARAMETER, None)
     if (found := own.pop(FORMAT_PARAMETER, None)) != FORMAT:
         raise SetupError(
             f"the repository has format {found}, and this Headrace reads format {FORMAT}; "

@@ -41,7 +41,7 @@ class Catalog:
         self._fleet = fleet
         self._intents = IntentTable(config.intents, config.default_intent or "")
         self._routed = {*config.intents, ENSEMBLE} if config.intents else set()
-        self.encoders = {*config.embedders, CLASSIFIER} if config.examples else {*config.embedders}
+        self.encoders = {*config.embedders, *([CLASSIFIER] if config.classifies else [])}
         """Our own embedders and classifier, whose contract the gateway checks."""
 
     def __contains__(self, name: str) -> bool:

@@ -41,7 +41,7 @@ class Directory:
         for replica in replicas:
             for name, pool, model in self._offers(replica):
                 self.hosts.setdefault(name, [])
-                if replica.up:
+                if replica.up and not replica.draining:
                     pools.setdefault((name, pool), []).append(model)
         self._served = {key: self._prevailing(key, models) for key, models in pools.items()}
         for (name, pool), models in pools.items():
@@ -55,7 +55,8 @@ class Directory:
         memberships = replica.spec.memberships
         for name, membership in memberships.items():
             if model := replica.models.get(membership.model_name):
-                yield name, membership.pool, model
+                # Two builds of a pool differ on purpose, and serve together while it moves.
+                yield name, f"{membership.pool}@{model.build}", model
         claimed = {membership.model_name for membership in memberships.values()}
         for name, model in replica.models.items():
             if name not in claimed and name not in self._configured:

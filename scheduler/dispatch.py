@@ -55,6 +55,7 @@ class Dispatcher:
     ) -> AsyncGenerator[TextEvent, None]:
         completion = await self._prepare(route, request)
         asked = completion.token_request
+        await self._fleet.await_expected(route.model, clock.deadline_s)
         host = self._fleet.choose(route.model, len(asked.prompt))
         if not host.streams:
             asked = replace(asked, stream=False)

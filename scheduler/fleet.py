@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from random import Random
 from typing import Self
@@ -21,6 +21,8 @@ from headrace.scheduler.replica import HostedModel, Membership, Replica, Replica
 from headrace.scheduler.upstreams.triton import Unreachable
 
 logger = logging.getLogger(__name__)
+
+_POLL_S = 0.05
 
 
 def configured_replicas(config: Config) -> list[ReplicaSpec]:
@@ -46,6 +48,7 @@ class Fleet:
         self._scrape_interval_s = config.gateway.scrape_interval_s
         self._policies: dict[str, Policy] = defaultdict(POLICIES[config.gateway.policy])
         self._source = Random()
+        self._expected: Counter[str] = Counter()
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -64,6 +67,34 @@ class Fleet:
             # Together, so that where configs disagree the majority wins, not the quickest.
             self.replicas |= added
             self._rebuild()
+
+    async def remove(self, name: str) -> None:
+        """Send a replica nothing more, and forget it once its requests have ended."""
+        replica = self.replicas[name]
+        replica.draining = True
+        self._rebuild()
+        while replica.load.requests:  # noqa: ASYNC110  # each has a deadline
+            await asyncio.sleep(_POLL_S)
+        await replica.stop("it was removed")
+        if self.replicas.get(name) is replica:
+            del self.replicas[name]
+            self.placed = Counter({key: n for key, n in self.placed.items() if key[0] != name})
+        self._rebuild()
+
+    @contextmanager
+    def expecting(self, models: Iterable[str]) -> Iterator[None]:
+        """While these models' replicas are being replaced, requests wait instead of failing."""
+        self._expected.update(names := list(models))
+        try:
+            yield
+        finally:
+            self._expected.subtract(names)
+
+    async def await_expected(self, name: str, deadline_s: float) -> None:
+        while self._expected[name] and not self.directory.hosts[name]:
+            if time.monotonic() > deadline_s:
+                raise RequestError(Code.DEADLINE_EXCEEDED, f"{name} was still being replaced")
+            await asyncio.sleep(_POLL_S)
 
     def hosts(self, name: str, version: str = "") -> Sequence[HostedModel]:
         """Where a known model can be served right now. Never empty."""

@@ -64,17 +64,20 @@ def reached_models(name: str, configs: Mapping[str, ModelConfig]) -> frozenset[s
         current = pending.pop()
         if current not in reached and current in configs:
             reached.add(current)
-            pending += _callees(configs[current])
+            pending += callees(configs[current])
     return frozenset(reached)
+
+
+def parameter(config: ModelConfig, key: str) -> str:
+    # Indexing a protobuf map would add the key.
+    return str(config.parameters[key].string_value) if key in config.parameters else ""
 
 
 def takes_tokens(config: ModelConfig) -> bool:
     return {"input_ids", "request_output_len"} <= {each.name for each in config.input}
 
 
-def _callees(config: ModelConfig) -> list[str]:
+def callees(config: ModelConfig) -> list[str]:
     names = [step.model_name for step in config.ensemble_scheduling.step]
-    for key in _CALLEE_PARAMETERS:
-        if key in config.parameters:
-            names += config.parameters[key].string_value.split(",")
-    return names
+    named = [name for key in _CALLEE_PARAMETERS for name in parameter(config, key).split(",")]
+    return names + [name for name in named if name and not name.startswith("${")]

@@ -12,6 +12,7 @@ import aiohttp
 from headrace.core.addresses import ReplicaAddress
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import RequestError
+from headrace.core.names import VERSION_PARAMETER
 from headrace.scheduler import model_configs
 from headrace.scheduler.policy.load import ModelLoad, ReplicaLoad, Report
 from headrace.scheduler.upstreams.scrape import scrape
@@ -53,6 +54,7 @@ class HostedModel:
         self.versions = versions
         self.load: ModelLoad = replica.load.model(name)
         self.identity = model_configs.identity(config)
+        self.build = model_configs.parameter(config, VERSION_PARAMETER)
         self.takes_tokens = model_configs.takes_tokens(config)
         self.streams: bool = config.model_transaction_policy.decoupled
 
@@ -67,6 +69,7 @@ class Replica:
         self.models: dict[str, HostedModel] = {}
         """What it held when it last answered."""
         self.problem: str | None = "it has not been asked yet"
+        self.draining = False
         self.report: Report | None = None
         self._scrape_interval_s = scrape_interval_s
         self._on_change = on_change

@@ -10,14 +10,18 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from headrace.control.local.downloads import check_architecture, local_checkpoints
-from headrace.control.local.plan import local_replicas, visible_gpus
+from headrace.builders.repository.check import find_problems
+from headrace.builders.repository.files import REPOSITORY
+from headrace.builders.tensorrt import installed
+from headrace.control.local.plan import plan_slots
 from headrace.control.local.requirements import check_local_serving
+from headrace.control.local.versions import check_architecture, starting_version, with_built_text
 from headrace.control.terminal import console, print_json, printable
 from headrace.core.config.loading import load_config
-from headrace.core.config.schema import Config, Encoder, Llm
+from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError, SetupError
 from headrace.core.hub import fetch_text_files
+from headrace.core.machine import installed_version, visible_gpus
 from headrace.scheduler.catalog import Codecs
 from headrace.scheduler.fleet import Fleet, configured_replicas
 from headrace.scheduler.gateway import check_ports
@@ -68,14 +72,18 @@ def _examine(config_path: Path | None) -> Iterator[Finding]:
 def _checks(config: Config) -> dict[str, Callable[[], str]]:
     """Each check describes what it found, or raises."""
     checks: dict[str, Callable[[], str]] = {"ports": partial(_ports, config)}
-    if replicas := len(local_replicas(config)):
+    if replicas := sum(config.local_pools.values()):
         checks["local serving"] = _local_serving
         checks["shared memory"] = partial(_shared_memory, replicas)
-        checks["GPUs"] = _gpus
-    llms, encoders = local_checkpoints(config)
-    checks |= {llm.source: partial(_llm, llm) for llm in llms}
-    checks |= {encoder.source: partial(_encoder, encoder) for encoder in encoders}
+        checks["GPUs"] = partial(_gpus, config)
+    checks |= {f"pool {pool}": partial(_pool, config, pool) for pool in config.local_pools}
     checks["tokenizers"] = partial(_tokenizers, config)
+    if installed_version("tensorrt_llm"):
+        checks["TensorRT-LLM's LLM"] = installed.check_api
+    if shutil.which("trtllm-build"):
+        checks["trtllm-build"] = installed.check_flags
+    if installed.TEMPLATE.exists():
+        checks["NVIDIA's template"] = partial(installed.check_template, installed.TEMPLATE)
     for spec in configured_replicas(config):
         checks[f"replica {spec.name}"] = partial(_replica, config, spec)
     return checks
@@ -103,23 +111,25 @@ def _shared_memory(replicas: int) -> str:
     return f"{free_mb} MB free"
 
 
-def _gpus() -> str:
-    gpus = visible_gpus()
+def _gpus(config: Config) -> str:
+    plan_slots(config, gpus := visible_gpus(), cores=1)
     return f"{len(gpus)} visible" if gpus else "none, so models run on the CPU"
 
 
-def _llm(llm: Llm) -> str:
-    check_architecture(llm)
-    return "found, and the built-in engine runs its architecture"
-
-
-def _encoder(encoder: Encoder) -> str:
-    fetch_text_files(encoder)
-    return "found"
+def _pool(config: Config, pool: str) -> str:
+    if version := starting_version(config, pool):
+        if problems := find_problems(version / REPOSITORY, contents=False):
+            raise SetupError("; ".join(problems))
+        return f"serves version {version.name}"
+    for llm in config.llms_in(pool).values():
+        check_architecture(llm)
+    for encoder in config.encoders_in(pool).values():
+        fetch_text_files(encoder)
+    return "its models were found, and need no build"
 
 
 def _tokenizers(config: Config) -> str:
-    codecs = Codecs.load(config).by_model
+    codecs = Codecs.load(with_built_text(config)).by_model
     contexts = (f"{name} holds {codec.context_tokens} tokens" for name, codec in codecs.items())
     return ", ".join(contexts) or "none needed"
 

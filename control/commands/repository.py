@@ -1,14 +1,101 @@
-"""`headrace repository`"""
+"""`headrace repository`, but for `launch`"""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from headrace.builders.repository import repository_files, write_repository
-from headrace.control.terminal import notes
+from rich import box
+from rich.table import Table
+
+from headrace.builders.repository.check import find_problems
+from headrace.builders.repository.files import REPOSITORY, repository_files, write_repository
+from headrace.builders.store import MANIFEST, BuiltModel, Manifest, Store
+from headrace.control.terminal import console, notes, print_json, printable
 from headrace.core.config.loading import load_config
+from headrace.core.errors import ConfigError, SetupError, suggest
 
 
-def write(config_path: Path | None, out: Path) -> None:
-    files = repository_files(load_config(config_path))
+def write(config_path: Path | None, pool: str | None, out: Path) -> None:
+    config = load_config(config_path)
+    files = repository_files(config, _chosen(pool, config.built_pools))
     write_repository(files, out)
     models = sorted({path.partition("/")[0] for path in files})
     notes.print(f"Wrote {', '.join(models)} to {out}")
+
+
+def list_versions(config_path: Path | None, *, as_json: bool) -> None:
+    store = Store(load_config(config_path).store)
+    versions = [
+        (Manifest.read(store.folder(pool, version)), version == history.current)
+        for pool in store.pools()
+        for history in [store.history(pool)]
+        for version in reversed(history.versions)
+    ]
+    if as_json:
+        print_json(
+            [each.model_dump(exclude={"checksums"}) | {"current": now} for each, now in versions]
+        )
+        return
+    if not versions:
+        notes.print(f"Nothing is built in {store.root}; run `headrace build`.")
+        return
+    table = Table("pool", "version", "built (UTC)", "models", box=box.SIMPLE_HEAD)
+    for manifest, current in versions:
+        models = "\n".join(_describe(*each) for each in manifest.models.items())
+        version = manifest.version + " (current)" * current
+        table.add_row(manifest.pool, version, manifest.created[:16].replace("T", " "), models)
+    console.print(table)
+
+
+def check(
+    folder: Path | None, config_path: Path | None, pool: str | None, *, as_json: bool
+) -> bool:
+    repository = find_repository(folder, config_path, pool)
+    problems = find_problems(repository)
+    if as_json:
+        print_json({"ok": not problems, "problems": problems})
+    else:
+        print(printable("\n".join(problems)) or f"{repository} has no problem that we can find.")
+    return not problems
+
+
+def rollback(config_path: Path | None, pool: str | None, version: str | None) -> None:
+    store = _built_store(config_path)
+    pool = _chosen(pool, store.pools())
+    notes.print(f"Pool {pool} is now version {store.roll_back(pool, version)}.")
+
+
+def prune(config_path: Path | None, keep: int, *, as_json: bool) -> None:
+    removed = [str(path) for path in Store(load_config(config_path).store).prune(keep)]
+    if as_json:
+        print_json({"removed": removed})
+    else:
+        print("\n".join(f"removed {path}" for path in removed) or "There is nothing to remove.")
+
+
+def find_repository(folder: Path | None, config_path: Path | None, pool: str | None) -> Path:
+    if folder is None:
+        store = _built_store(config_path)
+        folder = store.current(_chosen(pool, store.pools()))
+        assert folder, "a pool that has a history has a current version"
+    return (folder / REPOSITORY if (folder / MANIFEST).exists() else folder).resolve()
+
+
+def _built_store(config_path: Path | None) -> Store:
+    store = Store(load_config(config_path).store)
+    if not store.pools():
+        raise SetupError(f"nothing is built in {store.root}; run `headrace build`")
+    return store
+
+
+def _chosen(pool: str | None, pools: Sequence[str]) -> str:
+    if pool is None and len(pools) == 1:
+        return pools[0]
+    if pool is None or pool not in pools:
+        raise ConfigError(f"name a pool with --pool; {suggest(pool or '', pools)}")
+    return pool
+
+
+def _describe(name: str, model: BuiltModel) -> str:
+    if model.runtime is None:
+        return name
+    return f"{name} ({model.runtime}, {'FP8 ' + model.fp8['scaling'] if model.fp8 else '16 bits'})"

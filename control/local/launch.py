@@ -1,60 +1,92 @@
-"""The command and environment that start the Triton server inside nvidia-pytriton's wheel."""
+"""The command and environment that start Triton: NVIDIA's image's, or nvidia-pytriton's."""
 
 import importlib.metadata
 import os
 import shutil
 import sysconfig
+from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
 
-from headrace.control.local.requirements import python_library_folders
-from headrace.control.local.warden import shared_memory_prefix
+from headrace.builders.repository.files import REPOSITORY
+from headrace.builders.repository.reading import Topology
+from headrace.control.local.requirements import IMAGE_TRITON, python_library_folders
 
 LOOPBACK = "127.0.0.1"
-REPOSITORY_NAME = "repository"
+
+_BACKENDS = "backends"
 
 
-def _installed(path: str) -> Path:
-    return Path(str(importlib.metadata.distribution("nvidia-pytriton").locate_file(path)))
+@dataclass(frozen=True, slots=True)
+class Listen:
+    host: str
+    http_port: int
+    grpc_port: int
+    metrics_port: int
 
 
-def triton_command(scratch: Path, ports: dict[str, int]) -> list[str]:
-    """`ports` has one for each of grpc, http and metrics. This fills `scratch`.
+def triton_command(listen: Listen, topology: Topology, memory_prefix: str) -> list[str]:
+    """It runs in a prepared folder, and names its paths from there.
 
-    The command runs in `scratch`, and names its folders from there: Triton starts each stub
-    through a shell and quotes nothing, so a space in a path would break it.
+    Triton starts each stub through a shell and quotes nothing, so a space in a path would break it.
     """
-    triton = _installed("pytriton/tritonserver")
-    backends = scratch / "backends"
-    shutil.copytree(triton / "backends/python", backends / "python")
-    stubs = triton / "python_backend_stubs" / sysconfig.get_python_version()
-    shutil.copy(stubs / "triton_python_backend_stub", backends / "python")
-    command = [
-        str(triton / "bin/tritonserver"),
-        f"--model-repository=./{REPOSITORY_NAME}",
-        f"--backend-directory=./{backends.name}",
-        f"--backend-config=python,shm-region-prefix-name={shared_memory_prefix(scratch)}",
-        "--disable-auto-complete-config",
-    ]
-    for service, port in ports.items():
-        command += [f"--{service}-address={LOOPBACK}", f"--{service}-port={port}"]
+
+    def server(rank: int) -> list[str]:
+        command = [str(IMAGE_TRITON)]
+        if not (IMAGE_TRITON.exists() or topology.engines or topology.ranks > 1):
+            command = [str(_in_wheel("bin/tritonserver")), f"--backend-directory=./{_BACKENDS}"]
+        command += [
+            f"--model-repository=./{REPOSITORY}",
+            f"--backend-config=python,shm-region-prefix-name={memory_prefix}{rank}_",
+            "--disable-auto-complete-config",
+        ]
+        for service in ("http", "grpc", "metrics"):
+            port = getattr(listen, f"{service}_port")
+            command += [f"--{service}-address={listen.host}", f"--{service}-port={port}"]
+        if rank:
+            command += ["--model-control-mode=explicit", f"--load-model={topology.parallel_model}"]
+        return command
+
+    if not topology.engines and topology.ranks == 1:
+        return server(0)
+    command = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
+    if topology.engines > 1:
+        # The workers that it spawns need the GPU's memory more than Triton's own pools do.
+        pools = ["--pinned-memory-pool-byte-size=0", "--cuda-memory-pool-byte-size=0:0"]
+        return [*command, "-x", "TRTLLM_ORCHESTRATOR=1", "-n", "1", *server(0), *pools]
+    for rank in range(topology.ranks):
+        command += [*([":"] if rank else []), "-n", "1", *server(rank)]
     return command
+
+
+def prepare_folder(scratch: Path) -> None:
+    """The wheel's Python backend needs the stub for this Python put beside it."""
+    if not IMAGE_TRITON.exists():
+        backend = shutil.copytree(_in_wheel("backends/python"), scratch / _BACKENDS / "python")
+        stubs = _in_wheel("python_backend_stubs") / sysconfig.get_python_version()
+        shutil.copy(stubs / "triton_python_backend_stub", backend)
 
 
 def triton_environment() -> dict[str, str]:
     def before(variable: str, *folders: Path | str) -> str:
         return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
 
-    libraries = [_installed("nvidia_pytriton.libs"), *python_library_folders()]
-    return {
+    environment = {
         **os.environ,
         # A stub finds this environment's packages by finding its python3 first.
         "PATH": before("PATH", sysconfig.get_path("scripts")),
-        "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", *libraries),
         "LC_ALL": "C.UTF-8",  # otherwise a stub can open only ASCII paths
         "HF_HUB_CACHE": str(Path(huggingface_hub.constants.HF_HUB_CACHE).absolute()),
-        "HF_HUB_OFFLINE": "1",  # the files are here already; a restart must not need the Hub
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
     }
+    if not IMAGE_TRITON.exists():
+        libraries = [_in_wheel("../../nvidia_pytriton.libs"), *python_library_folders()]
+        environment["LD_LIBRARY_PATH"] = before("LD_LIBRARY_PATH", *libraries)
+    return environment
+
+
+def _in_wheel(path: str) -> Path:
+    wheel = importlib.metadata.distribution("nvidia-pytriton")
+    return Path(str(wheel.locate_file("pytriton/tritonserver")), path)

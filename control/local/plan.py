@@ -1,67 +1,64 @@
 """Which replicas run on this machine, and what each gets of it."""
 
 import os
-import subprocess
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.core.config.schema import Config
+from headrace.core.errors import SetupError
 from headrace.runtime.settings import GPU_SHARE_VARIABLE
 
 _USABLE_GPU_SHARE = 0.9  # the rest is for CUDA's contexts and the encoders
 
 
 @dataclass(frozen=True, slots=True)
-class ReplicaPlan:
+class Slot:
+    """A place for one replica. It outlasts restarts and changes of version."""
+
     pool: str
     index: int
-    models: tuple[str, ...]
-    environment: dict[str, str]
+    threads: int
+    gpus: tuple[str, ...]
+    gpu_share: float
 
     @property
     def name(self) -> str:
         return f"{self.pool}-{self.index}"
 
+    @property
+    def environment(self) -> dict[str, str]:
+        environment = {
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(self.threads)),
+            "HF_HUB_OFFLINE": "1",  # the files are here already; a restart must not need the Hub
+        }
+        if self.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+            environment[GPU_SHARE_VARIABLE] = f"{self.gpu_share:.4f}"
+        return environment
 
-def local_replicas(config: Config) -> dict[tuple[str, int], list[str]]:
-    """The models of each (pool, index). Models whose pools have one name share its servers."""
-    replicas: dict[tuple[str, int], list[str]] = {}
-    for model, settings in config.pooled.items():
-        for pool_name, pool in settings.pools.items():
-            for index in range(pool.replicas or 0):
-                replicas.setdefault((pool_name, index), []).append(model)
-    return replicas
 
-
-def plan_replicas(config: Config, gpus: Sequence[str], cores: int) -> list[ReplicaPlan]:
-    """Deal the GPUs out in turn. The LLMs that meet on one share its memory equally."""
-    replicas = local_replicas(config)
-    llms = {key: sum(model in config.models for model in held) for key, held in replicas.items()}
-    by_need = sorted(replicas, key=lambda key: -llms[key])
-    gpu_of = {key: gpus[turn % len(gpus)] for turn, key in enumerate(by_need)} if gpus else {}
-    llms_on = Counter(gpu for key, gpu in gpu_of.items() for _ in range(llms[key]))
+def plan_slots(config: Config, gpus: Sequence[str], cores: int) -> list[Slot]:
+    """TensorRT-LLM gets GPUs to itself. The rest are dealt out, and shared by the LLMs they get."""
+    places = [(pool, index) for pool, count in config.local_pools.items() for index in range(count)]
+    llms = {pool: config.llms_in(pool).values() for pool in config.local_pools}
+    free = list(gpus)
+    given: dict[tuple[str, int], tuple[str, ...]] = {}
+    for pool, index in places:
+        if ranks := [llm.engine.ranks for llm in llms[pool] if llm.engine.runtime != "torch"]:
+            if len(free) < max(ranks):
+                raise SetupError(
+                    f"the pool {pool} runs TensorRT-LLM, and each replica needs {max(ranks)} "
+                    f"GPUs of its own; this machine has {len(gpus)} in all"
+                )
+            given[pool, index] = tuple(free.pop(0) for _ in range(max(ranks)))
+    sharing = sorted((each for each in places if each not in given), key=lambda p: -len(llms[p[0]]))
+    for turn, place in enumerate(sharing):
+        given[place] = (free[turn % len(free)],) if free else ("-1",) * bool(gpus)
+    llms_on = Counter(given[pool, index] for pool, index in places for _ in llms[pool])
     # More threads than cores is several times slower than too few.
-    threads = max(1, cores // max(len(replicas), sum(llms.values()), 1))
-
-    plans = []
-    for key, held in replicas.items():
-        environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
-        if gpu := gpu_of.get(key):
-            share = _USABLE_GPU_SHARE / max(1, llms_on[gpu])
-            environment |= {"CUDA_VISIBLE_DEVICES": gpu, GPU_SHARE_VARIABLE: f"{share:.4f}"}
-        plans.append(ReplicaPlan(*key, tuple(held), environment))
-    return plans
-
-
-def visible_gpus() -> list[str]:
-    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is not None:
-        return [gpu for gpu in chosen.replace(" ", "").split(",") if gpu not in ("", "-1")]
-    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return listing.stdout.split()
+    threads = max(1, cores // max(len(places), llms_on.total(), 1))
+    return [
+        Slot(*place, threads, given[place], _USABLE_GPU_SHARE / max(1, llms_on[given[place]]))
+        for place in places
+    ]

@@ -9,20 +9,29 @@ from pathlib import Path
 
 from headrace.core.errors import SetupError
 
-_MODULES = ("pytriton", "torch", "safetensors", "onnxruntime", "sklearn", "psutil")
+IMAGE_TRITON = Path("/opt/tritonserver/bin/tritonserver")
+
+_MODULES = ("torch", "safetensors", "onnxruntime", "sklearn", "psutil")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise SetupError(
+            f"this needs the [{extra}] extra ({missing[0]} is missing); "
+            f"run `pip install '.[{extra}]'` in Headrace's source folder"
+        )
 
 
 def check_local_serving() -> None:
+    if IMAGE_TRITON.exists():
+        require_extra("tensorrt", *_MODULES)
+        return
     if sys.platform != "linux" or sys.version_info[:2] not in ((3, 11), (3, 12)):
         raise SetupError(
             f"serving models here needs Linux and Python 3.11 or 3.12, not {platform.system()} and "
             f"{platform.python_version()}; `headrace serve --triton HOST:PORT` needs neither"
         )
-    if missing := [name for name in _MODULES if importlib.util.find_spec(name) is None]:
-        raise SetupError(
-            f"serving models here needs the [local] extra ({missing[0]} is missing); "
-            "run `pip install '.[local]'` in Headrace's source folder"
-        )
+    require_extra("local", "pytriton", *_MODULES)
     if not (version := importlib.metadata.version("numpy")).startswith("1."):
         raise SetupError(
             f"Triton corrupts tensors under numpy {version}; run pip install 'numpy<2'"

@@ -7,21 +7,23 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import aiohttp
 import psutil
 
-from headrace.builders.repository import write_repository
+from headrace.builders.repository.files import REPOSITORY, write_repository
+from headrace.builders.repository.reading import read_topology
 from headrace.control.local import warden
 from headrace.control.local.launch import (
     LOOPBACK,
-    REPOSITORY_NAME,
+    Listen,
+    prepare_folder,
     triton_command,
     triton_environment,
 )
-from headrace.core.addresses import ReplicaAddress
+from headrace.core.addresses import ReplicaAddress, host_port
 from headrace.core.errors import SetupError
 
 _POLL_S = 0.2
@@ -34,11 +36,11 @@ _LOAD_FAILURE = re.compile(
 
 
 class TritonServer:
-    def __init__(self, pid: int, ports: dict[str, int], scratch: Path) -> None:
-        self.pid = pid
-        self.http_port = ports["http"]
+    def __init__(self, pid: int, listen: Listen, scratch: Path) -> None:
+        host = LOOPBACK if listen.host in ("0.0.0.0", "::") else listen.host
+        self._http = host_port(host, listen.http_port)
         self.address = ReplicaAddress(
-            f"{LOOPBACK}:{ports['grpc']}", f"{LOOPBACK}:{ports['metrics']}"
+            host_port(host, listen.grpc_port), host_port(host, listen.metrics_port)
         )
         self._log = scratch / warden.LOG_NAME
         self._stubs: list[psutil.Process] = []
@@ -49,7 +51,7 @@ class TritonServer:
 
     async def ready(self) -> None:
         """Wait until every model has loaded."""
-        url = f"http://{LOOPBACK}:{self.http_port}/v2/health/ready"
+        url = f"http://{self._http}/v2/health/ready"
         try:
             async with asyncio.timeout(_START_TIMEOUT_S), aiohttp.ClientSession() as session:
                 dead_polls = 0
@@ -61,7 +63,8 @@ class TritonServer:
                     if dead_polls * _POLL_S > _COLLECTED_WITHIN_S:
                         raise SetupError(f"a model's process did not start: {self._failure()}")
                     await asyncio.sleep(_POLL_S)
-            self._stubs = self._process.children()
+            descendants = self._process.children(recursive=True)
+            self._stubs = [each for each in descendants if each.name().startswith("triton")]
         except TimeoutError:
             raise SetupError(f"Triton was not ready within {_START_TIMEOUT_S} s") from None
 
@@ -77,6 +80,13 @@ class TritonServer:
             await asyncio.sleep(_POLL_S)
         return "Triton died"
 
+    async def finish_requests(self) -> None:
+        """Ask Triton to stop. It gives open requests 30 s."""
+        with suppress(psutil.NoSuchProcess):
+            self._process.terminate()
+        while _alive(self._process):  # noqa: ASYNC110  # it is not our child, to wait for
+            await asyncio.sleep(_POLL_S)
+
     def _has_dead_stub(self) -> bool:
         try:
             return not all(map(_alive, self._process.children()))
@@ -84,6 +94,8 @@ class TritonServer:
             return False
 
     def _failure(self) -> str:
+        if not self._log.exists():
+            return "its log is above"
         with self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
             tail = log.read().decode(errors="replace").strip()
@@ -94,16 +106,20 @@ class TritonServer:
 
 @asynccontextmanager
 async def run_triton(
-    files: Mapping[str, str], environment: Mapping[str, str]
+    repository: Path | Mapping[str, str],
+    environment: Mapping[str, str],
+    foreground: Listen | None = None,
 ) -> AsyncIterator[TritonServer]:
-    """Start a server on a repository of `files`. Nothing of it outlives the block."""
+    """Start a server on a folder, or on these files. Nothing of it outlives the block.
+
+    It takes free loopback ports and keeps its log to itself, unless it is in the `foreground`.
+    """
     scratch = Path(tempfile.mkdtemp(prefix="headrace-"))
     with ExitStack() as cleanup:
         # The warden does the same. This covers its own death, and failures before it starts.
         cleanup.callback(warden.remove_files, scratch)
-        write_repository(files, scratch / REPOSITORY_NAME)
-        ports = _free_ports("grpc", "http", "metrics")
-        command = triton_command(scratch, ports)
+        listen = foreground or _free_ports()
+        command = _prepare(scratch, repository, listen, logged=not foreground)
         process = _start_warden(scratch, command, triton_environment() | dict(environment))
         assert process.stdin and process.stdout
         try:
@@ -111,11 +127,25 @@ async def run_triton(
             if not announcement:
                 raise SetupError(f"cannot run {command[0]}")
             cleanup.callback(warden.kill_server, int(announcement))
-            yield TritonServer(int(announcement), ports, scratch)
+            yield TritonServer(int(announcement), listen, scratch)
         finally:
             process.stdin.close()
             await asyncio.to_thread(process.wait)
             process.stdout.close()
+
+
+def _prepare(
+    scratch: Path, repository: Path | Mapping[str, str], listen: Listen, *, logged: bool
+) -> list[str]:
+    if isinstance(repository, Path):
+        (scratch / REPOSITORY).symlink_to(repository)
+    else:
+        write_repository(repository, scratch / REPOSITORY)
+    if logged:
+        (scratch / warden.LOG_NAME).touch()
+    prepare_folder(scratch)
+    topology = read_topology(scratch / REPOSITORY)
+    return triton_command(listen, topology, warden.shared_memory_prefix(scratch))
 
 
 def _start_warden(
@@ -131,12 +161,10 @@ def _start_warden(
     )
 
 
-def _free_ports(*services: str) -> dict[str, int]:
+def _free_ports() -> Listen:
     with ExitStack() as held:
-        sockets = {
-            name: held.enter_context(socket.create_server((LOOPBACK, 0))) for name in services
-        }
-        return {name: listener.getsockname()[1] for name, listener in sockets.items()}
+        sockets = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(3)]
+        return Listen(LOOPBACK, *(listener.getsockname()[1] for listener in sockets))
 
 
 def _alive(process: psutil.Process) -> bool:

@@ -1,95 +1,106 @@
-"""Keeping this machine's replicas running."""
+"""This machine's replicas, and their moves from one version to the next."""
 
 import asyncio
 import logging
 import os
-import time
-from contextlib import aclosing
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
 
-from headrace.builders.repository import repository_files
-from headrace.control.local.plan import ReplicaPlan, plan_replicas, visible_gpus
-from headrace.control.local.server import TritonServer, run_triton
+from headrace.builders.store import Store
+from headrace.control.local.plan import Slot, plan_slots
+from headrace.control.local.replica import LocalReplica
+from headrace.control.local.versions import check_can_follow, starting_version
 from headrace.core.config.schema import Config
-from headrace.core.contracts.encoders import write_texts
-from headrace.core.errors import HeadraceError, RequestError, SetupError
-from headrace.core.names import CLASSIFIER
-from headrace.core.requests import TokenRequest
-from headrace.scheduler import wire
+from headrace.core.errors import HeadraceError
+from headrace.core.machine import visible_gpus
+from headrace.scheduler.catalog import Codecs
 from headrace.scheduler.fleet import Fleet
-from headrace.scheduler.replica import Membership, ReplicaSpec
-from headrace.scheduler.upstreams.triton import TritonUpstream
 
 logger = logging.getLogger(__name__)
 
-_WARM_UP_TIMEOUT_S = 300
-_MAX_BACKOFF_S = 30.0
-_STABLE_AFTER_S = 60.0
+_STORE_PERIOD_S = 1.0
 
 
 class Supervisor:
-    """A replica that fails at its first start is an error. After that it is restarted."""
+    """Use as an async context manager, which leaves nothing behind."""
 
-    def __init__(self, config: Config, fleet: Fleet) -> None:
+    def __init__(self, config: Config, codecs: Codecs, fleet: Fleet) -> None:
         self._config = config
+        self._codecs = codecs
         self._fleet = fleet
-        self._plans = plan_replicas(config, visible_gpus(), len(os.sched_getaffinity(0)))
-        self._started = {plan.name: asyncio.Event() for plan in self._plans}
+        self._store = Store(config.store)
+        self._gpus = visible_gpus()
+        self._replicas: list[LocalReplica] = []
+        self._followers: list[asyncio.Task[None]] = []
 
-    async def run(self) -> None:
-        """Run until cancelled, and then leave nothing behind."""
-        logger.info("starting Triton: %s", ", ".join(self._started))
-        async with asyncio.TaskGroup() as keepers:
-            for plan in self._plans:
-                keepers.create_task(self._keep(plan))
-
-    async def started(self) -> None:
-        for event in self._started.values():
-            await event.wait()
-
-    async def _keep(self, plan: ReplicaPlan) -> None:
-        backoff_s = 0.0
-        while True:
-            began_s = time.monotonic()
-            try:
-                reason = await self._live_once(plan)
-            except HeadraceError as error:
-                if not self._started[plan.name].is_set():
-                    raise SetupError(f"replica {plan.name}: {error}") from None
-                reason = str(error)
-            if time.monotonic() - began_s > _STABLE_AFTER_S:
-                backoff_s = 0.0
-            logger.warning("restarting replica %s: %s", plan.name, reason)
-            await self._fleet.replicas[plan.name].stop(f"restarting: {reason}")
-            await asyncio.sleep(backoff_s)
-            backoff_s = min(max(1.0, 2 * backoff_s), _MAX_BACKOFF_S)
-
-    async def _live_once(self, plan: ReplicaPlan) -> str:
-        files = repository_files(self._config, plan.models)
-        async with run_triton(files, plan.environment) as server:
-            await server.ready()
-            await self._warm_up(server, plan)
-            memberships = {model: Membership(plan.pool, model) for model in plan.models}
-            await self._fleet.add(ReplicaSpec(plan.name, server.address, memberships))
-            self._started[plan.name].set()
-            try:
-                return await server.died()
-            finally:  # before the server goes, or the gateway would report a failure
-                await self._fleet.replicas[plan.name].stop("it is stopping")
-
-    async def _warm_up(self, server: TritonServer, plan: ReplicaPlan) -> None:
-        """A real request to each model, before any client's."""
-        upstream = TritonUpstream(server.address.grpc)
-        deadline_s = time.monotonic() + _WARM_UP_TIMEOUT_S
+    async def __aenter__(self) -> Self:
+        slots = plan_slots(self._config, self._gpus, len(os.sched_getaffinity(0)))
+        versions = {pool: starting_version(self._config, pool) for pool in self._config.local_pools}
+        logger.info("starting Triton: %s", ", ".join(slot.name for slot in slots))
         try:
-            for model in [*plan.models, CLASSIFIER] if self._config.examples else plan.models:
-                if model in self._config.models:
-                    tokens = upstream.generate(model, TokenRequest([0], max_tokens=1), deadline_s)
-                    async with aclosing(tokens):
-                        await anext(tokens)
-                else:
-                    request = wire.new_request(model, [write_texts(["warm-up"])])
-                    await upstream.infer(request.SerializeToString(), deadline_s)
-        except RequestError as error:
-            raise SetupError(f"a model failed its first request: {error}") from None
-        finally:
-            await upstream.close()
+            await asyncio.gather(*(self._start(slot, versions[slot.pool]) for slot in slots))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._followers = [asyncio.create_task(self._follow(*each)) for each in versions.items()]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for follower in self._followers:
+            follower.cancel()
+        await asyncio.gather(*self._followers, return_exceptions=True)
+        await asyncio.gather(*(replica.stop() for replica in self._replicas))
+
+    async def _follow(self, pool: str, tried: Path | None) -> None:
+        """A version that fails is left alone until another is made current."""
+        complaint = None
+        while True:
+            await asyncio.sleep(_STORE_PERIOD_S)
+            try:
+                if (version := self._store.current(pool)) and version != tried:
+                    await self._move(pool, tried := version)
+            except HeadraceError as error:
+                if complaint != (complaint := (tried, str(error))):
+                    logger.error("pool %s stays as it is: %s", pool, error)
+
+    async def _move(self, pool: str, version: Path) -> None:
+        await asyncio.to_thread(check_can_follow, self._config, self._codecs, pool, version)
+        logger.info("pool %s is moving to version %s", pool, version.name)
+        for old in [each for each in self._replicas if each.slot.pool == pool]:
+            if old.version != version:
+                await self._replace(old, version)
+        logger.info("pool %s serves version %s", pool, version.name)
+
+    async def _replace(self, old: LocalReplica, version: Path) -> None:
+        if slot := self._room_beside(old.slot):
+            await self._start(slot, version)
+            await self._retire(old)
+            return
+        with self._fleet.expecting(self._config.llms_in(old.slot.pool)):
+            await self._retire(old)
+            try:
+                await self._start(old.slot, version)
+            except HeadraceError:
+                await self._start(old.slot, old.version)
+                raise
+
+    def _room_beside(self, slot: Slot) -> Slot | None:
+        """Where a replica's successor can start while it still serves, if anywhere."""
+        if not slot.gpus or not self._config.llms_in(slot.pool):
+            return slot
+        taken = {gpu for replica in self._replicas for gpu in replica.slot.gpus}
+        spare = [gpu for gpu in self._gpus if gpu not in taken][: len(slot.gpus)]
+        return replace(slot, gpus=tuple(spare)) if len(spare) == len(slot.gpus) else None
+
+    async def _start(self, slot: Slot, version: Path | None) -> None:
+        self._replicas.append(replica := LocalReplica(self._config, self._fleet, slot, version))
+        try:
+            await replica.started()
+        except HeadraceError:
+            self._replicas.remove(replica)
+            raise
+
+    async def _retire(self, replica: LocalReplica) -> None:
+        await replica.retire()
+        self._replicas.remove(replica)

@@ -44,21 +44,29 @@ def _adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
 
 
+def _kill_children() -> None:
+    """mpirun gives each rank a process group of its own."""
+    with contextlib.suppress(OSError):
+        for child in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
+            os.kill(int(child), signal.SIGKILL)
+
+
 def _reap_all() -> None:
     deadline_s = time.monotonic() + _GONE_WITHIN_S
     with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline_s:
             if os.waitpid(-1, os.WNOHANG) == (0, 0):
+                _kill_children()
                 time.sleep(0.01)
 
 
 def main(scratch: Path, command: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     _adopt_orphans()
-    with (scratch / LOG_NAME).open("wb") as log:
-        server = subprocess.Popen(
-            command, cwd=scratch, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
-        )
+    log = (scratch / LOG_NAME).open("ab") if (scratch / LOG_NAME).exists() else sys.stderr
+    server = subprocess.Popen(
+        command, cwd=scratch, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+    )
     try:
         print(server.pid, flush=True)
         sys.stdin.read()

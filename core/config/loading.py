@@ -1,5 +1,6 @@
 """Reading a config file, and saying where it is wrong."""
 
+import os
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from headrace.core.config.schema import Checkpoint, Config, WrongKey
+from headrace.core.config.schema import Config, Section, WrongKey
 from headrace.core.errors import ConfigError
 
 DEFAULT_CONFIG = Path(str(resources.files("headrace.configs") / "default.yaml"))
 MAX_CONFIG_BYTES = 4 << 20
 
+_PATH_KEYS = ("calibration", "grammar", "head", "store", "texts")
 _SECTION = "expected keys and values, indented under it"
 _PROBLEMS = {
     "missing": "this key is required; add it",
@@ -57,7 +59,11 @@ def load_config(path: Path | None = None) -> Config:
         raise ConfigError("\n".join(problems)) from None
     if not config.pooled:
         raise ConfigError(f"{path}: models: there is nothing to serve; add a model with a `source`")
-    return _with_absolute_sources(config, path.resolve().parent)
+    chosen = os.environ.get("HEADRACE_STORE")
+    store = Path(chosen).absolute() if chosen else config.store or _default_store(path)
+    config = config.model_copy(update={"store": str(store)})
+    anchored: Config = _with_absolute_paths(config, path.resolve().parent)
+    return anchored
 
 
 def _read(path: Path) -> bytes:
@@ -100,19 +106,24 @@ def _line_of(node: yaml.Node, keys: list[str]) -> int:
     return int(mark.line) + 1
 
 
-def _with_absolute_sources(config: Config, base: Path) -> Config:
-    """A folder is named relative to the config file, wherever the command is run."""
+def _with_absolute_paths(value: Any, base: Path) -> Any:
+    """Files and folders are named relative to the config file, wherever the command is run."""
+    if isinstance(value, dict):
+        return {key: _with_absolute_paths(each, base) for key, each in value.items()}
+    if not isinstance(value, Section):
+        return value
+    changes = {}
+    for key, given in value:
+        if isinstance(given, str) and key in (*_PATH_KEYS, "source"):
+            path = base / Path(given).expanduser()
+            if key != "source" or path.is_dir() or given.startswith((".", "~")):
+                changes[key] = str(path.resolve())
+        elif isinstance(given, dict | Section):
+            changes[key] = _with_absolute_paths(given, base)
+    return value.model_copy(update=changes)
 
-    def anchored(checkpoint: Checkpoint) -> Checkpoint:
-        folder = base / Path(checkpoint.source).expanduser()
-        if folder.is_dir() or checkpoint.source.startswith((".", "~")):
-            return checkpoint.model_copy(update={"source": str(folder.resolve())})
-        return checkpoint
 
-    return config.model_copy(
-        update={
-            "models": {name: anchored(llm) for name, llm in config.models.items()},
-            "embedders": {name: anchored(each) for name, each in config.embedders.items()},
-            "classifier": anchored(config.classifier),
-        }
-    )
+def _default_store(path: Path) -> Path:
+    if path != DEFAULT_CONFIG:
+        return path.resolve().with_suffix(".build")
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace/example.build")

@@ -14,11 +14,13 @@ from pydantic import (
 
 from headrace.core.addresses import ReplicaAddress
 from headrace.core.errors import suggest
-from headrace.core.names import DEFAULT_POLICY, RESERVED_NAMES, PolicyName, check_name
+from headrace.core.names import CLASSIFIER, DEFAULT_POLICY, RESERVED_NAMES, PolicyName, check_name
 
 Name = Annotated[str, AfterValidator(check_name)]
 Text = Annotated[str, Field(min_length=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Runtime = Literal["torch", "tensorrt-llm", "tensorrt-llm-api"]
 
 
 class WrongKey(ValueError):
@@ -55,19 +57,105 @@ def _check_address(text: str) -> str:
     return text
 
 
+class Quantization(Section):
+    recipe: Literal["per-channel", "per-tensor"] = "per-channel"
+    calibration: Text | None = None
+    attention: bool = True
+    kv_cache: bool = False
+    keep: list[Text] = []
+
+    @model_validator(mode="after")
+    def _static_scales_have_text(self) -> Self:
+        if self.recipe == "per-tensor" and not self.calibration:
+            problem = "the per-tensor recipe needs a file of texts like those you will serve"
+            raise WrongKey("calibration", problem=problem)
+        return self
+
+
+class EngineLimits(Section):
+    """A runtime chooses those left unset to suit its device."""
+
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    max_batch_size: PositiveInt = 256
+    max_batch_tokens: PositiveInt | None = None
+    max_queue_size: PositiveInt = 4096
+    kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
+    prefix_reuse: bool = True
+
+
+class EngineSettings(EngineLimits):
+    runtime: Runtime = "torch"
+    quantization: Quantization | None = None
+    tensor_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt = 1
+    speculation: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def needs_build(self) -> bool:
+        return self.runtime != "torch" or self.quantization is not None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_heading_asks_for_the_default_recipe(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("quantization", {}) is None:
+            return given | {"quantization": {}}
+        return given
+
+    @model_validator(mode="after")
+    def _runtime_can_do_it(self) -> Self:
+        if self.runtime == "torch" and (self.ranks > 1 or self.speculation):
+            problem = (
+                "torch has no parallelism or speculation; use tensorrt-llm or tensorrt-llm-api"
+            )
+            raise WrongKey("runtime", problem=problem)
+        if self.runtime != "torch" and self.dtype:
+            raise WrongKey("dtype", problem="only the torch runtime takes it; remove it")
+        return self
+
+
+class Gate(Section):
+    """What a quantized model must keep of its original. docs/quality.md has the measurements."""
+
+    texts: Text | None = None
+    grammar: Text | None = None
+    max_perplexity_ratio: PositiveFloat = 1.06
+    max_kl: PositiveFloat = 0.06
+    min_agreement: Share = 0.82
+    max_gleu_drop: float = 2.0
+    max_perplexity: PositiveFloat = 60
+    min_accuracy: Share = 0.25
+
+    @classmethod
+    def limits(cls) -> list[str]:
+        return [key for key in cls.model_fields if key.startswith(("max_", "min_"))]
+
+
 class Pool(Section):
     """Interchangeable replicas: started here, or already running."""
 
     replicas: PositiveInt | None = None
     triton: list[Annotated[str, AfterValidator(_check_address)]] = []
     model_name: Text | None = None
+    build: bool = False
+    engine: EngineSettings | None = None
+    gpu_memory_gb: PositiveFloat = 80
+
+    @property
+    def is_built(self) -> bool:
+        """Whether its repository is ours."""
+        return self.build or not self.triton
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> Self:
         if bool(self.replicas) == bool(self.triton):
             raise ValueError("give either `replicas: N` or `triton: [HOST:PORT, ...]`")
-        if self.model_name and not self.triton:
-            raise WrongKey("model_name", problem="only a `triton` pool takes it; remove it")
+        if self.model_name and self.is_built:
+            problem = "only a `triton` pool that Headrace does not build takes it; remove it"
+            raise WrongKey("model_name", problem=problem)
         return self
 
 
@@ -80,32 +168,30 @@ class Pooled(Checkpoint):
     pools: Annotated[dict[Name, Pool], Field(min_length=1)] = {"local": Pool(replicas=1)}
 
 
-class EngineSettings(Section):
-    """The built-in engine's limits. It chooses those left unset to suit its device."""
-
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    max_batch_size: PositiveInt = 256
-    max_batch_tokens: PositiveInt | None = None
-    max_queue_size: PositiveInt = 4096
-    kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
-    prefix_reuse: bool = True
-
-
 class Llm(Pooled):
     context_tokens: Annotated[int, Field(ge=2)] | None = None
     slo: Objectives | None = None
     engine: EngineSettings = EngineSettings()
+    gate: Gate = Gate()
+
+    def in_pool(self, pool: str) -> Self:
+        return self.model_copy(update={"engine": self.pools[pool].engine or self.engine})
 
     @property
     def context_limit(self) -> int | None:
         """The most that the config lets one sequence hold. The model may allow less."""
-        limits = (self.context_tokens, self.engine.kv_cache_tokens)
-        return min((limit for limit in limits if limit), default=None)
+        caches = (self.in_pool(pool).engine.kv_cache_tokens for pool in self.pools)
+        return min((limit for limit in (self.context_tokens, *caches) if limit), default=None)
 
 
 class Encoder(Checkpoint):
     file: Text = "onnx/model.onnx"
     pooling: Literal["mean", "first"] = "mean"
+
+    @property
+    def identity(self) -> str:
+        """A head that was trained on one encoder is noise on another. A folder may move."""
+        return f"{self.source.rpartition('/')[2]} with {self.pooling} pooling"
 
 
 class Embedder(Encoder, Pooled):
@@ -114,7 +200,9 @@ class Embedder(Encoder, Pooled):
 
 class Classifier(Encoder):
     source: Text = "Xenova/all-MiniLM-L6-v2"
-    threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
+    head: Text | None = None
+    pool: Name | None = None
+    threshold: Share | None = None
     default_intent: Text | None = None
     timeout_ms: PositiveFloat = 2000
 
@@ -153,8 +241,13 @@ class GatewaySettings(Section):
     max_requests_per_stream: PositiveInt = 1024
 
 
+def _holds(pool: str, model: Pooled) -> bool:
+    return pool in model.pools and model.pools[pool].is_built
+
+
 class Config(Section):
     version: Literal[1] = 1
+    store: Text | None = None
     models: dict[Name, Llm] = {}
     embedders: dict[Name, Embedder] = {}
     intents: dict[Name, Intent] = {}
@@ -167,9 +260,33 @@ class Config(Section):
 
     @property
     def examples(self) -> dict[str, list[str]]:
-        """What the classifier learns from: nothing, unless there are intents to tell apart."""
-        found = {name: intent.examples for name, intent in self.intents.items() if intent.examples}
-        return found if len(found) > 1 else {}
+        return {name: intent.examples for name, intent in self.intents.items() if intent.examples}
+
+    @property
+    def classifies(self) -> bool:
+        """Whether there are intents to tell apart."""
+        return len(self.examples) > 1 or bool(self.classifier.head and self.intents)
+
+    @property
+    def built_pools(self) -> list[str]:
+        """Each is one repository: that of all the models that have a pool of its name."""
+        pools = (each for model in self.pooled.values() for each in model.pools.items())
+        return list(dict.fromkeys(name for name, pool in pools if pool.is_built))
+
+    @property
+    def local_pools(self) -> dict[str, int]:
+        """How many replicas of each are started on this machine."""
+        pools = (each for model in self.pooled.values() for each in model.pools.items())
+        return {name: pool.replicas for name, pool in pools if pool.replicas}
+
+    def llms_in(self, pool: str) -> dict[str, Llm]:
+        return {name: llm.in_pool(pool) for name, llm in self.models.items() if _holds(pool, llm)}
+
+    def encoders_in(self, pool: str) -> dict[str, Encoder]:
+        found: dict[str, Encoder] = {n: e for n, e in self.embedders.items() if _holds(pool, e)}
+        if self.classifies and self.classifier.pool in (None, pool):
+            found[CLASSIFIER] = self.classifier
+        return found
 
     @property
     def default_intent(self) -> str | None:
@@ -193,6 +310,17 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _pools_of_one_name_are_one_pool(self) -> Self:
+        first: dict[str, Pool] = {}
+        for name, model in self.pooled.items():
+            for key, pool in model.pools.items():
+                if pool.is_built and first.setdefault(key, pool).replicas != pool.replicas:
+                    section = "models" if name in self.models else "embedders"
+                    problem = "pools of one name share their replicas; give one count, or rename it"
+                    raise WrongKey(section, name, "pools", key, problem=problem)
+        return self
+
+    @model_validator(mode="after")
     def _references_resolve(self) -> Self:
         for name, intent in self.intents.items():
             if intent.model not in self.models:
@@ -202,4 +330,7 @@ class Config(Section):
         if default and default not in self.intents:
             problem = f"no intent is named {default!r}; {suggest(default, self.intents)}"
             raise WrongKey("classifier", "default_intent", problem=problem)
+        if (pool := self.classifier.pool) and pool not in self.built_pools:
+            problem = f"no pool is named {pool!r}; {suggest(pool, self.built_pools)}"
+            raise WrongKey("classifier", "pool", problem=problem)
         return self

@@ -6,6 +6,7 @@ from typing import Any
 
 from headrace.core.checkpoint import read_settings
 from headrace.core.errors import InvalidRequest, SetupError
+from headrace.core.files import checksum
 from headrace.core.text.chat import ChatTemplate, Message, template_source
 from headrace.core.text.decoding import ANCHOR, IncrementalDecoder
 from headrace.core.text.tokenizer import Tokenizer
@@ -30,6 +31,8 @@ class TextCodec:
             read_settings(folder / "generation_config.json").get("eos_token_id"),
             model.get("eos_token_id"),
         )
+        self.identity = (checksum(folder / "tokenizer.json"), source, named, self.end_ids)
+        """Two versions of a model can serve side by side only if this is the same."""
         self._anchor = self.tokenizer.encode(ANCHOR)
 
     def encode_text(self, text: str) -> list[int]:

@@ -1,44 +1,18 @@
 """The engine's loop: schedule, run, finish."""
 
-import itertools
-from dataclasses import dataclass, replace
-
 import torch
 
-from headrace.core.errors import InvalidRequest
 from headrace.core.requests import TokenRequest
 from headrace.runtime.engine.attention import Batch, cache_shape
 from headrace.runtime.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from headrace.runtime.engine.interface import EngineStats, Progress, extend, new_sequence
 from headrace.runtime.engine.model import Model
 from headrace.runtime.engine.sampler import sample
 from headrace.runtime.engine.scheduler import Scheduler
 from headrace.runtime.engine.sequence import Sequence
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
-    """What one step added to one answer."""
-
-    sequence: Sequence
-    tokens: list[int]
-    finished: bool
-
-
-@dataclass(frozen=True, slots=True)
-class EngineStats:
-    running: int
-    waiting: int
-    prefilling: int
-    max_batch_size: int
-    blocks: int
-    free_blocks: int
-    reused_blocks: int
-    block_tokens: int
-
-
 class Engine:
-    """Not thread-safe: one thread adds, cancels and steps."""
-
     def __init__(
         self,
         model: Model,
@@ -61,10 +35,7 @@ class Engine:
         return bool(self._scheduler.running or self._scheduler.waiting)
 
     def add(self, request: TokenRequest) -> Sequence:
-        """Queue a request. Its answer ends with the context at the latest."""
-        self._check(request)
-        room = self._context_tokens - len(request.prompt)
-        sequence = Sequence(replace(request, max_tokens=min(request.max_tokens, room)))
+        sequence = new_sequence(request, self._context_tokens, self._model.architecture.vocab_size)
         self._scheduler.waiting.append(sequence)
         return sequence
 
@@ -97,27 +68,7 @@ class Engine:
         )
 
     def _append(self, sequence: Sequence, token: int) -> Progress:
-        request = sequence.request
-        if token == request.end_id:
-            progress = Progress(sequence, [], finished=True)
-        else:
-            sequence.tokens.append(token)
-            stopped = any(map(sequence.ends_with, request.stop_sequences))
-            at_limit = sequence.output_length >= request.max_tokens
-            progress = Progress(sequence, [token], finished=stopped or at_limit)
+        progress = extend(sequence, [token])
         if progress.finished:
             self._scheduler.remove(sequence)
         return progress
-
-    def _check(self, request: TokenRequest) -> None:
-        """A bad id would fail a whole step, and everyone else's requests with it."""
-        if not 0 < len(request.prompt) < self._context_tokens:
-            raise InvalidRequest(
-                f"the prompt has {len(request.prompt)} tokens; it needs at least one, and the "
-                f"context holds {self._context_tokens}, answer included"
-            )
-        vocab_size = self._model.architecture.vocab_size
-        words = request.stop_sequences + request.banned_sequences
-        for token in itertools.chain(request.prompt, [request.end_id or 0], *words):
-            if not 0 <= token < vocab_size:
-                raise InvalidRequest(f"token id {token} is outside the vocabulary of {vocab_size}")

@@ -34,9 +34,7 @@ class EngineOptions:
 
 def load_engine(folder: Path, options: EngineOptions) -> Engine:
     architecture = Architecture.read(folder)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = getattr(torch, options.dtype) if options.dtype else _best_dtype(device)
-    model = Model(Weights(folder, device, dtype), architecture)
+    model = Model(open_weights(folder, options.dtype), architecture)
     limits = (architecture.context_tokens, options.context_tokens, options.kv_cache_tokens)
     context_tokens = min(limit for limit in limits if limit)
     return Engine(
@@ -44,9 +42,15 @@ def load_engine(folder: Path, options: EngineOptions) -> Engine:
         context_tokens=context_tokens,
         cache_tokens=options.kv_cache_tokens or _cache_tokens(model, context_tokens, options),
         max_batch_size=options.max_batch_size,
-        max_batch_tokens=options.max_batch_tokens or _BATCH_TOKENS[device.type],
+        max_batch_tokens=options.max_batch_tokens or _BATCH_TOKENS[model.device.type],
         prefix_reuse=options.prefix_reuse,
     )
+
+
+def open_weights(folder: Path, dtype: str | None = None) -> Weights:
+    Architecture.read(folder).require_readable_weights()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return Weights(folder, device, getattr(torch, dtype) if dtype else _best_dtype(device))
 
 
 def _best_dtype(device: torch.device) -> torch.dtype:

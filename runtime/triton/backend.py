@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from headrace.core.config.schema import Checkpoint
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import Code, RequestError, SetupError
 from headrace.runtime.settings import Settings, from_parameters
@@ -15,6 +16,7 @@ from headrace.runtime.settings import Settings, from_parameters
 Arguments = dict[str, str]
 Request = Any
 Response = Any
+Located = TypeVar("Located", bound=Checkpoint)
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
@@ -42,8 +44,15 @@ def read_settings(kind: type[Settings], arguments: Arguments) -> Settings:
     return from_parameters(kind, {key: each["string_value"] for key, each in parameters.items()})
 
 
-def read_file(name: str, arguments: Arguments) -> bytes:
-    return Path(arguments["model_repository"], arguments["model_version"], name).read_bytes()
+def own_path(name: str, arguments: Arguments) -> Path:
+    return Path(arguments["model_repository"], arguments["model_version"], name).resolve()
+
+
+def locate(checkpoint: Located, arguments: Arguments) -> Located:
+    """A built repository holds its weights, and names them from the model's own folder."""
+    if not checkpoint.source.startswith("."):
+        return checkpoint
+    return checkpoint.model_copy(update={"source": str(own_path(checkpoint.source, arguments))})
 
 
 def from_triton(tensors: Iterable[Any]) -> list[Tensor]:

@@ -9,22 +9,25 @@ from headrace.core.config.schema import Classifier, Encoder
 from headrace.core.contracts.encoders import CONFIDENCE, EMBEDDING, INTENT, read_texts
 from headrace.core.contracts.tensors import Tensor, TensorSpec
 from headrace.core.errors import RequestError, SetupError
-from headrace.runtime.classifier import IntentClassifier, Verdict
+from headrace.runtime.classifier import IntentClassifier, Verdict, fit_examples
 from headrace.runtime.encoder import SentenceEncoder, Vectors
-from headrace.runtime.settings import EXAMPLES_FILE
+from headrace.runtime.settings import EXAMPLES_FILE, TrainedHead
 from headrace.runtime.triton import backend
 
 
 class ClassifierModel:
     def initialize(self, arguments: backend.Arguments) -> None:
-        settings = backend.read_settings(Classifier, arguments)
+        settings = backend.locate(backend.read_settings(Classifier, arguments), arguments)
         if settings.default_intent is None:
             raise SetupError("config.pbtxt lacks the parameter default_intent")
+        encoder = SentenceEncoder(settings)
+        if settings.head:
+            head = TrainedHead.read(backend.own_path(settings.head, arguments))
+        else:
+            examples = json.loads(backend.own_path(EXAMPLES_FILE, arguments).read_bytes())
+            head = fit_examples(encoder, examples)
         self._classifier = IntentClassifier(
-            SentenceEncoder(settings),
-            json.loads(backend.read_file(EXAMPLES_FILE, arguments)),
-            settings.threshold,
-            settings.default_intent,
+            encoder, head, settings.default_intent, settings.threshold
         )
 
     def execute(self, requests: list[backend.Request]) -> list[backend.Response]:
@@ -40,7 +43,8 @@ class ClassifierModel:
 
 class EmbedderModel:
     def initialize(self, arguments: backend.Arguments) -> None:
-        self._encoder = SentenceEncoder(backend.read_settings(Encoder, arguments))
+        settings = backend.locate(backend.read_settings(Encoder, arguments), arguments)
+        self._encoder = SentenceEncoder(settings)
 
     def execute(self, requests: list[backend.Request]) -> list[backend.Response]:
         encoder = self._encoder

@@ -5,7 +5,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from headrace.runtime.engine.engine import EngineStats
+from headrace.runtime.engine.interface import EngineStats
 
 _REQUESTS = ("nv_trt_llm_request_metrics", "request_type")
 _BLOCKS = ("nv_trt_llm_kv_cache_block_metrics", "kv_cache_block_type")
@@ -41,7 +41,7 @@ class Gauges:
             (_BLOCKS, "used"): used,
             (_BLOCKS, "free"): stats.free_blocks,
             (_BLOCKS, "reused"): stats.reused_blocks,
-            (_BLOCKS, "fraction"): used / stats.blocks,
+            (_BLOCKS, "fraction"): used / max(1, stats.blocks),
             (_BLOCKS, "tokens_per"): stats.block_tokens,
             (_GENERAL, "iteration_counter"): steps,
             (_GENERAL, "timestamp"): time.time() * 1e6,

@@ -1,143 +1,19 @@
-"""An engine as a Triton model with TensorRT-LLM's contract.
+"""The built-in engine as a Triton model."""
 
-`execute` only queues. One thread owns the engine, the answers and the gauges.
-"""
-
-import math
 import os
-import queue
-import threading
-import time
-import traceback
 
-import triton_python_backend_utils as pb_utils
-
-from headrace.core.contracts import tokens as contract
-from headrace.core.errors import Code, RequestError
 from headrace.core.hub import fetch_llm
-from headrace.core.requests import TokenRequest
-from headrace.runtime.engine.engine import Engine
 from headrace.runtime.engine.loading import EngineOptions, load_engine
-from headrace.runtime.engine.sequence import Sequence
 from headrace.runtime.settings import GPU_SHARE_VARIABLE, LlmSettings
 from headrace.runtime.triton import backend
-from headrace.runtime.triton.answer import Answer
-from headrace.runtime.triton.gauges import Gauges
-
-# How often to look for cancellations and publish gauges, as in TensorRT-LLM. Each look is a
-# round trip to the server's process.
-_CHECK_PERIOD_S = 0.1
+from headrace.runtime.triton.engine_loop import EngineModel
 
 
-class LlmModel:
+class LlmModel(EngineModel):
     def initialize(self, arguments: backend.Arguments) -> None:
-        settings = backend.read_settings(LlmSettings, arguments)
+        settings = backend.locate(backend.read_settings(LlmSettings, arguments), arguments)
         options = EngineOptions(
             **settings.model_dump(exclude={"source", "revision", "max_queue_size"}),
             gpu_memory_share=float(os.environ.get(GPU_SHARE_VARIABLE, "1")),
         )
-        engine = load_engine(fetch_llm(settings), options)
-        # The first step is slow. Take it now, before Triton says that the model is ready.
-        engine.add(TokenRequest(prompt=[0], max_tokens=2))
-        while engine.busy:
-            engine.step()
-        gauges = Gauges(arguments["model_name"], arguments["model_version"])
-        self._loop = EngineLoop(engine, gauges, settings.max_queue_size)
-
-    def execute(self, requests: list[backend.Request]) -> None:
-        for request in requests:
-            self._loop.submit(Answer(request))
-
-    def finalize(self) -> None:
-        self._loop.stop()
-
-
-class EngineLoop:
-    def __init__(self, engine: Engine, gauges: Gauges, max_queue_size: int) -> None:
-        self._engine = engine
-        self._gauges = gauges
-        self._max_queue_size = max_queue_size
-        self._arrivals: queue.Queue[Answer | None] = queue.Queue(max_queue_size)
-        self._answers: dict[Sequence, Answer] = {}
-        self._steps = 0
-        self._checked_s = -math.inf
-        self._thread = threading.Thread(target=self._run_or_exit, name="engine", daemon=True)
-        self._thread.start()
-
-    def submit(self, answer: Answer) -> None:
-        self._arrivals.put(answer)
-
-    def stop(self) -> None:
-        self._arrivals.put(None)
-        self._thread.join()
-        self._gauges.close()
-
-    def _run_or_exit(self) -> None:
-        try:
-            self._run()
-        except Exception:
-            # With this thread gone the model would look ready and hang. A dead stub is noticed.
-            traceback.print_exc()
-            os._exit(1)
-
-    def _run(self) -> None:
-        self._check()
-        while self._take_arrivals():
-            if time.monotonic() - self._checked_s >= _CHECK_PERIOD_S:
-                self._check()
-            self._step()
-            if not self._engine.busy:
-                self._check()
-        self._fail_all(RequestError(Code.UNAVAILABLE, "the model is unloading"))
-
-    def _take_arrivals(self) -> bool:
-        """Wait if there is nothing to do. False means stop."""
-        for _ in range(max(self._arrivals.qsize(), 0 if self._engine.busy else 1)):
-            answer = self._arrivals.get()
-            if answer is None:
-                return False
-            try:
-                self._accept(answer)
-            except RequestError as error:
-                answer.fail(error)
-        return True
-
-    def _accept(self, answer: Answer) -> None:
-        inputs = answer.read()
-        if inputs.one("stop"):
-            for sequence, running in list(self._answers.items()):
-                if answer.id and running.id == answer.id:
-                    self._remove(sequence).add([], finished=True)
-            answer.end()
-        elif self._engine.stats().waiting >= self._max_queue_size:
-            message = f"the maximum queue size of {self._max_queue_size} has been reached"
-            raise RequestError(Code.RESOURCE_EXHAUSTED, message)
-        else:
-            self._answers[self._engine.add(contract.read_request(inputs))] = answer
-
-    def _step(self) -> None:
-        try:
-            progress = self._engine.step()
-        except RuntimeError as error:  # such as running out of memory
-            pb_utils.Logger.log_error(traceback.format_exc())
-            self._fail_all(RequestError(Code.INTERNAL, f"the engine failed: {error}"))
-            return
-        self._steps += 1
-        for each in progress:
-            self._answers[each.sequence].add(each.tokens, finished=each.finished)
-            if each.finished:
-                del self._answers[each.sequence]
-
-    def _check(self) -> None:
-        for sequence in [each for each, answer in self._answers.items() if answer.cancelled]:
-            self._remove(sequence).end()
-        self._gauges.publish(self._engine.stats(), self._steps)
-        self._checked_s = time.monotonic()
-
-    def _fail_all(self, error: RequestError) -> None:
-        for sequence in list(self._answers):
-            self._remove(sequence).fail(error)
-
-    def _remove(self, sequence: Sequence) -> Answer:
-        self._engine.cancel(sequence)
-        return self._answers.pop(sequence)
+        self.serve(load_engine(fetch_llm(settings), options), settings.max_queue_size, arguments)

@@ -24,7 +24,7 @@ from headrace.core.intents import IntentTable, Route
 from headrace.core.requests import TextEvent, TokenRequest
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.completion import Completion
-from headrace.runtime.settings import ROUTES_FILE, Routes
+from headrace.runtime.settings import ROUTES_FILE, RoutedLlm, Routes
 from headrace.runtime.triton import backend
 
 # Reading an LLM's responses blocks, so each request takes a thread, or waits for one.
@@ -35,10 +35,11 @@ _MAX_REQUESTS = 4096
 class RouterModel:
     def initialize(self, arguments: backend.Arguments) -> None:
         backend.read_settings(Section, arguments)
-        routes = Routes.model_validate_json(backend.read_file(ROUTES_FILE, arguments))
+        routes = Routes.model_validate_json(backend.own_path(ROUTES_FILE, arguments).read_bytes())
+        self._models = routes.models
         self._table = IntentTable(routes.intents, routes.default_intent)
         self._codecs = {
-            name: TextCodec(fetch_text_files(llm), llm.context_tokens)
+            name: TextCodec(fetch_text_files(backend.locate(llm, arguments)), llm.context_tokens)
             for name, llm in routes.models.items()
         }
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="router")
@@ -73,7 +74,8 @@ class RouterModel:
         route = self._table.route(intent.values[0].decode(errors="replace"))
         request = text.read_request(each for each in inputs if each is not intent)
         completion = Completion(self._codecs[route.model], request, route.intent)
-        with closing(_generate(route.model, completion.token_request)) as responses:
+        llm = self._models[route.model]
+        with closing(_generate(route.model, llm, completion.token_request)) as responses:
             for new_tokens in responses:
                 if sender.is_cancelled():
                     raise RequestError(Code.CANCELLED, "the request was cancelled")
@@ -100,35 +102,42 @@ def _outputs(event: TextEvent, route: Route) -> list[Tensor]:
     ]
 
 
-def _generate(model: str, request: TokenRequest) -> Generator[Sequence[int], None, None]:
+def _generate(
+    model: str, llm: RoutedLlm, request: TokenRequest
+) -> Generator[Sequence[int], None, None]:
     """The LLM's tokens. Closing this early stops the LLM."""
     request_id = uuid.uuid4().hex
-    inputs = [*tokens.write_request(request), tokens.INPUTS["return_error"].of(True)]
-    responses = _call(model, request_id, inputs)
+    inputs, outputs = tokens.write_request(request), list(tokens.TOKEN_OUTPUTS)
+    if llm.reports_errors:
+        inputs.append(tokens.INPUTS["return_error"].of(True))
+        outputs.append("error")
+    responses = _call(model, request_id, inputs, outputs)
     try:
         for response in responses:
             if response.has_error():
                 raise RequestError(Code.INTERNAL, response.error().message())
-            outputs = {each.name: each for each in backend.from_triton(response.output_tensors())}
-            if "error" in outputs:
-                code, _, message = outputs["error"].values[0].decode().partition(": ")
+            given = {each.name: each for each in backend.from_triton(response.output_tensors())}
+            if "error" in given:
+                code, _, message = given["error"].values[0].decode().partition(": ")
                 raise RequestError(Code[code], message)
-            yield tokens.read_tokens(outputs)
+            yield tokens.read_tokens(given)
     except GeneratorExit:
         if hasattr(responses, "cancel"):  # from Triton's releases of spring 2025
             responses.cancel()
         else:
             # The LLM has answered already, so this cannot overtake the request it stops.
-            list(_call(model, request_id, tokens.write_stop()))
+            list(_call(model, request_id, tokens.write_stop(), outputs))
         raise
 
 
-def _call(model: str, request_id: str, inputs: list[Tensor]) -> Iterator[backend.Response]:
+def _call(
+    model: str, request_id: str, inputs: list[Tensor], outputs: list[str]
+) -> Iterator[backend.Response]:
     request = pb_utils.InferenceRequest(
         model_name=model,
         request_id=request_id,
         inputs=backend.to_triton(inputs),
-        requested_output_names=[*tokens.TOKEN_OUTPUTS, "error"],
+        requested_output_names=outputs,
     )
     responses: Iterator[backend.Response] = request.exec(decoupled=True)
     return responses

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.builders.repository import repository_files, write_repository
+from headrace.builders.repository.files import repository_files, write_repository
 from headrace.core.config.loading import load_config
 from headrace.core.errors import SetupError
 
@@ -15,12 +15,14 @@ def test_committed_repository_is_what_the_default_config_generates():
         for path in COMMITTED.rglob("*")
         if path.is_file() and path.suffix != ".pyc"
     }
-    assert found == repository_files(load_config()), "run `make repository`"
+    assert found == repository_files(load_config(), "local"), "run `make repository`"
 
 
 def test_router_is_left_out_where_it_could_not_reach_an_intents_model():
-    models = {path.split("/")[0] for path in repository_files(load_config(), ["small"])}
-    assert models == {"classifier", "small"}
+    config = load_config()
+    del config.models["large"]
+    models = {path.split("/")[0] for path in repository_files(config, "local")}
+    assert models == {"classifier", "embed", "small"}
 
 
 def test_existing_folder_is_never_overwritten(tmp_path):

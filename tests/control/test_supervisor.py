@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from headrace.builders.repository import repository_files
-from headrace.control.local.plan import plan_replicas
+from headrace.builders.repository.files import repository_files
+from headrace.control.local.plan import plan_slots
 from headrace.control.local.server import run_triton
 from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Config
@@ -60,7 +60,7 @@ async def test_replica_is_restarted_when_it_or_only_its_stub_dies(tmp_path):
 
 async def test_stub_that_cannot_run_fails_the_start(tmp_path):
     (tmp_path / "bashrc").write_text("echo no such library >&2; exit 127")
-    files = repository_files(Config.model_validate(CONFIG))
+    files = repository_files(Config.model_validate(CONFIG), "local")
     async with run_triton(files, {"BASH_ENV": str(tmp_path / "bashrc")}) as server:
         with pytest.raises(SetupError, match="did not start: no such library"):
             await server.ready()
@@ -82,7 +82,7 @@ def test_model_that_fails_to_load_gives_one_clear_line(tmp_path):
     [(["A", "B"], [("A", 0.45), ("B", 0.45)]), (["A"], [("A", 0.225), ("A", 0.225)])],
 )
 def test_replicas_get_their_own_gpus_or_a_share_of_one(gpus, expected):
-    given = [plan.environment for plan in plan_replicas(load_config(), gpus, cores=8)]
+    given = [plan.environment for plan in plan_slots(load_config(), gpus, cores=8)]
     assert [
         (each["CUDA_VISIBLE_DEVICES"], float(each["HEADRACE_GPU_MEMORY_SHARE"])) for each in given
     ] == expected

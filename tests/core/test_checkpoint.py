@@ -13,6 +13,7 @@ LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "vocab_size": 8,
     "hidden_size": 8,
+    "intermediate_size": 8,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "max_position_embeddings": 8,

@@ -3,7 +3,7 @@ import pytest
 
 from headrace.core.config.loading import load_config
 from headrace.core.errors import InvalidRequest
-from headrace.runtime.classifier import IntentClassifier
+from headrace.runtime.classifier import IntentClassifier, fit_examples
 from headrace.runtime.encoder import SentenceEncoder
 
 CONFIG = load_config()
@@ -24,19 +24,23 @@ def encoder():
     return SentenceEncoder(CONFIG.classifier)
 
 
+def classifier(encoder, examples, default, threshold=None):
+    return IntentClassifier(encoder, fit_examples(encoder, examples), default, threshold)
+
+
 def test_unseen_texts_get_their_intents(encoder):
-    verdicts = IntentClassifier(encoder, CONFIG.examples, 0.5, "chat").classify(list(HELD_OUT))
+    verdicts = classifier(encoder, CONFIG.examples, "chat").classify(list(HELD_OUT))
     assert [verdict.intent for verdict in verdicts] == list(HELD_OUT.values())
 
 
 def test_doubt_gives_the_default_intent(encoder):
-    classifier = IntentClassifier(encoder, CONFIG.examples, 0.999, "summarize")
-    assert {each.intent for each in classifier.classify(list(HELD_OUT))} == {"summarize"}
+    doubter = classifier(encoder, CONFIG.examples, "summarize", threshold=0.999)
+    assert {each.intent for each in doubter.classify(list(HELD_OUT))} == {"summarize"}
 
 
 def test_two_intents_are_told_apart(encoder):
     examples = {"food": ["pizza", "soup"], "weather": ["rain", "snow"]}
-    verdicts = IntentClassifier(encoder, examples, 0, "food").classify(["hail", "pasta"])
+    verdicts = classifier(encoder, examples, "food").classify(["hail", "pasta"])
     assert [verdict.intent for verdict in verdicts] == ["weather", "food"]
 
 

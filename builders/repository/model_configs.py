@@ -4,35 +4,39 @@ from collections.abc import Iterable, Mapping
 
 from tritonclient.grpc import model_config_pb2
 
-from headrace.core.config.schema import Classifier, Embedder, Encoder, Llm, Section
+from headrace.builders.tensorrt.engine import BuiltEngine
+from headrace.builders.tensorrt.model_config import declare_engine, engine_parameters
+from headrace.core.config.schema import Classifier, Encoder, Llm, Section
 from headrace.core.contracts import encoders, text, tokens
 from headrace.core.contracts.model_config import ModelConfig, declare
 from headrace.core.contracts.tensors import TensorSpec
 from headrace.core.names import CLASSIFIER, ENSEMBLE, LLM_NAMES_PARAMETER, ROUTER
-from headrace.runtime.settings import LlmSettings, to_parameters
+from headrace.runtime.settings import LlmApiSettings, LlmSettings, to_parameters
 
 _ENCODER_QUEUE_SIZE = 4096
 _CLASSIFIED = "classified_intent"
 
 
 def llm(name: str, model: Llm) -> ModelConfig:
-    settings = LlmSettings(
-        source=model.source,
-        revision=model.revision,
-        context_tokens=model.context_tokens,
-        **model.engine.model_dump(),
-    )
-    config = declare(name, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
-    return _in_python(config, to_parameters(settings))
+    return _llm(name, model, LlmSettings)
 
 
-def embedder(name: str, model: Embedder) -> ModelConfig:
+def llm_api(name: str, model: Llm) -> ModelConfig:
+    return _llm(name, model, LlmApiSettings)
+
+
+def compiled(name: str, model: Llm, path: str, engine: BuiltEngine) -> ModelConfig:
+    parameters = engine_parameters(path, engine, model.engine)
+    return _with_one_instance(declare_engine(name, model.engine), parameters)
+
+
+def embedder(name: str, model: Encoder) -> ModelConfig:
     settings = Encoder(**model.model_dump(exclude={"pools"}))
     return _encoder(name, [encoders.EMBEDDING], to_parameters(settings))
 
 
 def classifier(settings: Classifier) -> ModelConfig:
-    parameters = to_parameters(settings)
+    parameters = to_parameters(settings.model_copy(update={"pool": None}))
     del parameters["timeout_ms"]  # the gateway's concern
     return _encoder(CLASSIFIER, [encoders.INTENT, encoders.CONFIDENCE], parameters)
 
@@ -61,6 +65,13 @@ def ensemble() -> ModelConfig:
     return config
 
 
+def _llm(name: str, model: Llm, kind: type[Section]) -> ModelConfig:
+    given = model.model_dump() | model.engine.model_dump()
+    settings = kind(**{key: given[key] for key in kind.model_fields})
+    config = declare(name, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
+    return _in_python(config, to_parameters(settings))
+
+
 def _encoder(name: str, outputs: list[TensorSpec], parameters: Mapping[str, str]) -> ModelConfig:
     config = declare(
         name, encoders.INPUTS.values(), outputs, max_batch_size=encoders.MAX_BATCH_SIZE
@@ -72,7 +83,11 @@ def _encoder(name: str, outputs: list[TensorSpec], parameters: Mapping[str, str]
 
 def _in_python(config: ModelConfig, parameters: Mapping[str, str]) -> ModelConfig:
     config.backend = "python"
-    # One instance, which finds its own device. Triton would otherwise start one for each GPU.
+    return _with_one_instance(config, parameters)
+
+
+def _with_one_instance(config: ModelConfig, parameters: Mapping[str, str]) -> ModelConfig:
+    # It finds its own devices. Triton would otherwise start an instance for each GPU.
     config.instance_group.add(count=1, kind=model_config_pb2.ModelInstanceGroup.KIND_CPU)
     for key, value in parameters.items():
         config.parameters[key].string_value = value

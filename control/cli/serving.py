@@ -1,46 +1,16 @@
-"""The command line. A command imports its work only when it runs, so that --help is instant."""
+"""The commands that serve, and that talk to a running gateway."""
 
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
-from headrace.core.errors import HeadraceError
+from headrace.control.cli.options import PORT, POSITIVE, config_option, json_option
 from headrace.core.names import DEFAULT_POLICY, ENSEMBLE, POLICY_NAMES
 
-_PORT = click.IntRange(0, 65535)
-_MILLISECONDS = click.IntRange(min=1)
 
-config_option = click.option(
-    "-c",
-    "--config",
-    "config_path",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="A config file.  [default: the example config]",
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except HeadraceError as error:
-            raise click.ClickException(str(error)) from None
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="headrace")
-def main() -> None:
-    """Serve LLMs from fleets of Triton servers. Start with `headrace demo`."""
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-
-
-@main.command()
+@click.command()
 @json_option
 def demo(**options: Any) -> None:
     """Start the example stack, send it a few requests, and stop."""
@@ -49,7 +19,7 @@ def demo(**options: Any) -> None:
     demo(**options)
 
 
-@main.command()
+@click.command()
 @config_option
 @click.option(
     "--triton",
@@ -60,13 +30,13 @@ def demo(**options: Any) -> None:
 )
 @click.option("--tokenizer", metavar="ID_OR_DIR", help="With --triton: token-id models take text.")
 @click.option("--host", metavar="HOST", help="Where to listen.  [default: 127.0.0.1]")
-@click.option("--http-port", type=_PORT, metavar="PORT", help="[default: 8000]")
-@click.option("--grpc-port", type=_PORT, metavar="PORT", help="[default: 8001]")
-@click.option("--metrics-port", type=_PORT, metavar="PORT", help="[default: 8002]")
+@click.option("--http-port", type=PORT, metavar="PORT", help="[default: 8000]")
+@click.option("--grpc-port", type=PORT, metavar="PORT", help="[default: 8001]")
+@click.option("--metrics-port", type=PORT, metavar="PORT", help="[default: 8002]")
 @click.option("--policy", type=click.Choice(POLICY_NAMES), help=f"[default: {DEFAULT_POLICY}]")
-@click.option("--ttft-ms", type=_MILLISECONDS, metavar="MS", help="Objective for the first token.")
-@click.option("--tpot-ms", type=_MILLISECONDS, metavar="MS", help="Objective for each later token.")
-@click.option("--total-ms", type=_MILLISECONDS, metavar="MS", help="Objective for a whole answer.")
+@click.option("--ttft-ms", type=POSITIVE, metavar="MS", help="Objective for the first token.")
+@click.option("--tpot-ms", type=POSITIVE, metavar="MS", help="Objective for each later token.")
+@click.option("--total-ms", type=POSITIVE, metavar="MS", help="Objective for a whole answer.")
 def serve(**options: Any) -> None:
     """Serve a config, or front running Triton servers."""
     from headrace.control.commands.serve import serve
@@ -74,7 +44,7 @@ def serve(**options: Any) -> None:
     serve(**options)
 
 
-@main.command()
+@click.command()
 @click.argument("prompt", nargs=-1, required=True)
 @click.option("-m", "--model", default=ENSEMBLE, show_default=True, help="A model or an intent.")
 @click.option("--address", default="127.0.0.1:8001", show_default=True, help="The gRPC port.")
@@ -94,7 +64,7 @@ def ask(prompt: tuple[str, ...], **options: Any) -> None:
     ask(os.fsdecode(sys.stdin.buffer.read()) if prompt == ("-",) else " ".join(prompt), **options)
 
 
-@main.command()
+@click.command()
 @click.option("--address", default="127.0.0.1:8000", show_default=True, help="The HTTP port.")
 @click.option("--watch", is_flag=True, help="Keep it up to date.")
 @json_option
@@ -105,7 +75,7 @@ def status(**options: Any) -> None:
     status(**options)
 
 
-@main.command()
+@click.command()
 @config_option
 @json_option
 def doctor(**options: Any) -> None:
@@ -115,16 +85,4 @@ def doctor(**options: Any) -> None:
     sys.exit(0 if doctor(**options) else 1)
 
 
-@main.group()
-def repository() -> None:
-    """Work with Triton model repositories."""
-
-
-@repository.command()
-@config_option
-@click.option("--out", type=click.Path(path_type=Path), required=True, help="A new folder.")
-def write(**options: Any) -> None:
-    """Write the model repository of a config."""
-    from headrace.control.commands.repository import write
-
-    write(**options)
+COMMANDS = [demo, serve, ask, status, doctor]

@@ -1,0 +1,1 @@
+"""From a config to published repositories: plan, check, run the steps, publish."""

@@ -1,0 +1,116 @@
+"""All that a build will do for one pool, checked before it does any of it."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+
+from headrace.builders.build import limits
+from headrace.builders.build.llm_plan import LlmPlan
+from headrace.builders.build.sources import Source
+from headrace.builders.build.steps import Step
+from headrace.builders.store import Store
+from headrace.builders.tensorrt.limits import check_parallelism, check_runtime
+from headrace.core.config.schema import Checkpoint, Config, Llm
+from headrace.core.errors import ConfigError, SetupError
+from headrace.core.machine import compute_capability, installed_version
+
+_EXTRAS = {"torch": "build", "transformers": "build", "nvidia-modelopt": "build"}
+
+
+class PoolPlan:
+    def __init__(self, config: Config, config_path: Path, pool: str, *, dry_run: bool) -> None:
+        self.config = config
+        self.pool = pool
+        self.store = Store(config.store)
+        self.unchecked: list[str] = []
+        """Why a dry run could not look at a model."""
+        self._dry_run = dry_run
+        self.encoders = {name: self._find(each) for name, each in config.encoders_in(pool).items()}
+        self.llms: dict[str, LlmPlan] = {}
+        grammar = (config_path.resolve(), config.intents.get("grammar"))
+        for name, llm in config.llms_in(pool).items():
+            with limits.about(name):
+                self.llms[name] = LlmPlan(llm, self._find(llm), grammar, self.store.cache)
+                self._check(name, self.llms[name])
+        self.settled = self._sharing_gpus()
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for plan in self.llms.values() for step in plan.steps]
+
+    def _find(self, checkpoint: Checkpoint) -> Source | None:
+        try:
+            return Source.find(checkpoint)
+        except SetupError as error:
+            if not self._dry_run:
+                raise
+            self.unchecked.append(str(error))
+            return None
+
+    def _check(self, name: str, plan: LlmPlan) -> None:
+        engine, model = plan.llm.engine, plan.architecture
+        if engine.ranks > 1 and len(self.config.llms_in(self.pool)) > 1:
+            raise ConfigError(f"it spans GPUs, so it cannot share the pool {self.pool}")
+        if model:
+            check_parallelism(model, engine.tensor_parallel, engine.pipeline_parallel)
+            check_runtime(engine.runtime, model, engine.pipeline_parallel)
+            intents = {key: each for key, each in self.config.intents.items() if each.model == name}
+            limits.check_tokens(plan.llm, model, intents)
+
+    def _sharing_gpus(self) -> dict[str, Llm]:
+        """Each LLM's settings. Left alone, the first to load would take the whole cache."""
+        settled = {name: plan.llm for name, plan in self.llms.items()}
+        on_gpus = {
+            name: (plan.llm, plan.architecture)
+            for name, plan in self.llms.items()
+            if plan.architecture and plan.llm.engine.runtime != "torch"
+        }
+        if not on_gpus:
+            return settled
+        gpu_gb = min(llm.pools[self.pool].gpu_memory_gb for llm, _ in on_gpus.values())
+        for name, tokens in limits.cache_tokens(on_gpus, gpu_gb).items():
+            engine = settled[name].engine
+            if len(settled) > 1 and engine.kv_cache_tokens is None:
+                engine = engine.model_copy(update={"kv_cache_tokens": tokens})
+                settled[name] = settled[name].model_copy(update={"engine": engine})
+        return settled
+
+
+def check_machine(plans: Sequence[PoolPlan]) -> None:
+    """That the tools, the GPU and the disk are here for the steps that are left."""
+    cache = plans[0].store.cache
+    steps = {each.name: each for plan in plans for each in plan.steps if not each.is_done(cache)}
+    for step in steps.values():
+        for tool in step.tools:
+            if tool in _EXTRAS and not installed_version(tool):
+                raise SetupError(f"the {step.kind} step needs {tool}; run pip install '.[build]'")
+        if step.kind == "compile" and not (shutil.which("trtllm-build") and compute_capability()):
+            raise SetupError(
+                "compiling needs trtllm-build and the GPU that will serve; build in the server "
+                "image (see docker/), or try --dry-run"
+            )
+    to_download = sum(
+        limits.weight_bytes(llm.original)
+        for plan in plans
+        for llm in plan.llms.values()
+        if llm.source and llm.original and not any(llm.source.folder.glob("*.safetensors"))
+        if any(step.name in steps for step in llm.steps)
+    )
+    needs = {cache: sum(step.size_bytes for step in steps.values())}
+    needs[Path(huggingface_hub.constants.HF_HUB_CACHE)] = to_download
+    _check_disks(needs)
+
+
+def _check_disks(needs: dict[Path, int]) -> None:
+    by_disk: dict[int, int] = {}
+    for folder, size_bytes in needs.items():
+        existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        disk = existing.stat().st_dev
+        by_disk[disk] = by_disk.get(disk, 0) + size_bytes
+        if by_disk[disk] > (free := shutil.disk_usage(existing).free):
+            raise SetupError(
+                f"the build needs {by_disk[disk] / 1e9:.1f} GB on the disk of {folder}, which has "
+                f"{free / 1e9:.1f} GB free; `headrace repository prune` may help"
+            )

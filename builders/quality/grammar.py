@@ -1,0 +1,77 @@
+"""Scoring a model's corrections of a set of sentences."""
+
+import glob
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from headrace.builders.quality.report import Measures
+from headrace.core.config.schema import Intent
+from headrace.core.errors import ConfigError
+from headrace.core.intervals import bootstrap
+from headrace.core.requests import TextRequest, TokenRequest
+from headrace.core.tables import read_table, read_texts
+from headrace.core.text.codec import TextCodec
+from headrace.core.text.completion import Completion
+from headrace.core.text.scores import as_typed, drawn_counts, gleu
+
+Generate = Callable[[list[TokenRequest]], list[list[int]]]
+
+_SPARE_TOKENS = 16
+
+
+def grammar_files(path: Path) -> list[Path]:
+    """NAME.src comes with NAME.ref0, NAME.ref1 and so on, as JFLEG does. A table comes alone."""
+    if path.suffix != ".src":
+        return [path]
+    return [path, *sorted(path.parent.glob(f"{glob.escape(path.stem)}.ref*"))]
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarSet:
+    sources: list[str]
+    references: list[Sequence[str]]
+    intent: Intent
+
+    @classmethod
+    def read(cls, path: Path, intent: Intent) -> Self:
+        if path.suffix == ".src":
+            sources, *columns = map(read_texts, grammar_files(path))
+            if not columns or any(len(column) != len(sources) for column in columns):
+                raise ConfigError(f"{path}: it needs {path.stem}.ref0 beside it, line for line")
+            return cls(sources, list(zip(*columns, strict=True)), intent)
+        found: dict[str, list[str]] = {}
+        for row in read_table(path, {"source": ("text",), "reference": ("correction", "target")}):
+            found.setdefault(row.text("source"), []).append(row.text("reference"))
+        return cls(list(found), list(found.values()), intent)
+
+    @property
+    def digest(self) -> str:
+        asked = (self.sources, self.intent.model_dump(include={"prompt", "template", "shots"}))
+        return hashlib.sha256(repr(asked).encode()).hexdigest()
+
+    def correct(self, codec: TextCodec, generate: Generate) -> list[str]:
+        completions = []
+        for text in map(as_typed, self.sources):
+            limit = 2 * len(codec.tokenizer.encode(text)) + _SPARE_TOKENS
+            completions.append(Completion(codec, TextRequest(text, limit), self.intent))
+        answers = generate([each.token_request for each in completions])
+        for completion, tokens in zip(completions, answers, strict=True):
+            completion.feed(tokens)
+        return [completion.finish().text for completion in completions]
+
+    def measures(self, corrections: Sequence[str], baseline: Sequence[str] | None) -> Measures:
+        systems = [self.sources, corrections, *([] if baseline is None else [baseline])]
+        rows = np.stack([drawn_counts(each, self.references, self.sources) for each in systems], 1)
+        measures = {
+            "uncorrected_gleu": bootstrap(rows[:, 0], gleu),
+            "gleu": bootstrap(rows[:, 1], gleu),
+        }
+        if baseline is not None:
+            measures["baseline_gleu"] = bootstrap(rows[:, 2], gleu)
+            measures["gleu_drop"] = bootstrap(rows[:, 1:], lambda x: gleu(x[1]) - gleu(x[0]))
+        return measures

@@ -1,0 +1,62 @@
+"""Finding the fewest blocks to keep in 16 bits, so that a quantized model passes its gate.
+
+Blocks are ranked by the divergence that each causes alone. Bisection then finds the shortest
+start of that ranking that passes. Errors add up almost independently, so this is near the true
+minimum, which no search could afford.
+"""
+
+import bisect
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from headrace.builders.quality.forward import Block, Scorer, States
+from headrace.builders.quality.report import judge, text_measures
+from headrace.builders.quality.scores import Scores, Windows
+from headrace.core.config.schema import Gate
+from headrace.core.errors import SetupError
+from headrace.core.fp8 import block_names
+from headrace.runtime.engine.model import Head, load_block
+
+_RANKING_TOKENS = 512
+
+
+def blocks_to_keep(
+    quantized: Path, original: Path, baseline: Scores, gate: Gate, tell: Callable[[str], None]
+) -> list[str]:
+    scorer, plain = Scorer(quantized, baseline.windows), Scorer(original, baseline.windows)
+    tell("ranking the blocks by the harm that each does alone")
+    ranking = _most_harmful_first(quantized, original, baseline.windows)
+
+    def passes(count: int) -> bool:
+        def block(position: int) -> Block:
+            weights = plain.weights if position in ranking[:count] else scorer.weights
+            return load_block(position, weights, scorer.architecture)  # which keeps an FP8 cache
+
+        report = judge(text_measures(scorer.score(baseline, block), baseline), gate)
+        tell(f"with {count} kept: {'; '.join(report.failures) or 'passes'}")
+        return report.passed
+
+    count = bisect.bisect_left(range(len(ranking)), True, key=passes)
+    if count == len(ranking):
+        raise SetupError("no choice of layers passes; turn the FP8 cache off, or ease the gate")
+    names = block_names(scorer.architecture.layers)
+    return [names[position] for position in sorted(ranking[:count])]
+
+
+def _most_harmful_first(quantized: Path, original: Path, windows: Windows) -> list[int]:
+    """One pass, in which each block starts a variant that has only that block quantized."""
+    sample = windows[: 1 + np.searchsorted(np.cumsum(list(map(len, windows))), _RANKING_TOKENS)]
+    scorer, plain = Scorer(quantized, sample), Scorer(original, sample)
+    exact = plain.embed()
+    variants: list[States] = []
+    for position in plain.positions:
+        block = plain.block(position)
+        variants = [plain.through(block, states) for states in variants]
+        variants.append(plain.through(scorer.block(position), exact))
+        exact = plain.through(block, exact)
+    head = Head(plain.weights, plain.architecture)
+    baseline = plain.read_out(head, exact, None)
+    harm = [np.asarray(plain.read_out(head, each, baseline).divergence).mean() for each in variants]
+    return sorted(plain.positions, key=lambda position: -np.nan_to_num(harm[position], nan=np.inf))

@@ -1,0 +1,1 @@
+"""Writing and checking Triton model repositories."""

@@ -1,0 +1,3 @@
+from headrace.control.cli.main import main
+
+main(prog_name="headrace")

@@ -1,0 +1,99 @@
+"""How a checkpoint is quantized, as ModelOpt or compressed-tensors wrote it down."""
+
+import fnmatch
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from headrace.core.errors import SetupError
+
+Scaling = Literal["per-channel", "per-tensor", "per-block"]
+
+BLOCKS = {
+    "self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "mlp": ("gate_proj", "up_proj", "down_proj"),
+}
+"""A layer's two halves, and their projections. Runtimes quantize a block whole or not at all."""
+
+MODELOPT_ALGORITHMS: dict[Scaling, str] = {
+    "per-channel": "FP8_PER_CHANNEL_PER_TOKEN",
+    "per-tensor": "FP8",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Format:
+    producer: Literal["modelopt", "compressed-tensors", "fp8"]
+    scaling: Scaling
+    """Per channel goes with activations scaled per token; per tensor, with one fixed scale."""
+    kv_cache: bool = False
+    kept: tuple[str, ...] = ()
+    """Patterns for the modules that stay in 16 bits."""
+
+    def keeps(self, module: str) -> bool:
+        return any(
+            re.match(pattern[3:], module)
+            if pattern.startswith("re:")
+            else fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(module, f"{pattern}.*")
+            for pattern in self.kept
+        )
+
+    def kept_projections(self, layers: int) -> dict[str, list[bool]]:
+        """For each block by name, which of its projections stay in 16 bits."""
+        return {
+            block: [self.keeps(f"{block}.{name}") for name in BLOCKS[block.rpartition(".")[2]]]
+            for block in block_names(layers)
+        }
+
+
+def block_names(layers: int) -> list[str]:
+    return [f"model.layers.{index}.{kind}" for index in range(layers) for kind in BLOCKS]
+
+
+def read_format(config: dict[str, Any], modelopt: dict[str, Any], source: str) -> Fp8Format | None:
+    """From config.json and hf_quant_config.json. None is an unquantized checkpoint."""
+    declared = config.get("quantization_config") or {}
+    method = "modelopt" if modelopt else declared.get("quant_method")
+    if method is None:
+        return None
+    found = None
+    if method == "modelopt":
+        found = _modelopt(modelopt.get("quantization") or declared)
+    elif method == "compressed-tensors":
+        found = _compressed_tensors(declared)
+    elif method == "fp8" and declared.get("weight_block_size") == [128, 128]:
+        found = Fp8Format("fp8", "per-block")
+    if found is None:
+        raise SetupError(
+            f"{source} is quantized in a way that Headrace cannot read ({method}); use its 16-bit "
+            "original, or an FP8 checkpoint with per-channel or static per-tensor scales"
+        )
+    return found
+
+
+def _modelopt(settings: dict[str, Any]) -> Fp8Format | None:
+    for scaling, algorithm in MODELOPT_ALGORITHMS.items():
+        if settings.get("quant_algo") == algorithm:
+            cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
+            kept = settings.get("exclude_modules") or settings.get("ignore") or ()
+            return Fp8Format("modelopt", scaling, bool(cache), tuple(kept))
+    return None
+
+
+def _compressed_tensors(settings: dict[str, Any]) -> Fp8Format | None:
+    groups = list((settings.get("config_groups") or {}).values())
+    if len(groups) != 1:
+        return None
+    weights, inputs = groups[0].get("weights") or {}, groups[0].get("input_activations") or {}
+    if any((each.get("type"), each.get("num_bits")) != ("float", 8) for each in (weights, inputs)):
+        return None
+    schemes: dict[tuple[Any, ...], Scaling] = {
+        ("channel", "token", True): "per-channel",
+        ("tensor", "tensor", False): "per-tensor",
+        ("block", "group", True): "per-block",
+    }
+    scheme = (weights.get("strategy"), inputs.get("strategy"), bool(inputs.get("dynamic")))
+    if scheme not in schemes:
+        return None
+    cache, kept = settings.get("kv_cache_scheme"), settings.get("ignore") or ()
+    return Fp8Format("compressed-tensors", schemes[scheme], bool(cache), tuple(kept))

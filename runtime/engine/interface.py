@@ -1,0 +1,74 @@
+"""What the Triton adapter needs of an engine."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from headrace.core.errors import InvalidRequest, RequestError
+from headrace.core.requests import TokenRequest
+from headrace.runtime.engine.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What one step added to one answer."""
+
+    sequence: Sequence
+    tokens: list[int]
+    finished: bool
+    error: RequestError | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    running: int
+    waiting: int
+    prefilling: int
+    max_batch_size: int
+    blocks: int
+    free_blocks: int
+    reused_blocks: int
+    block_tokens: int
+
+
+class TokenEngine(Protocol):
+    """Not thread-safe: one thread adds, cancels and steps."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, request: TokenRequest) -> Sequence: ...
+
+    def cancel(self, sequence: Sequence) -> None: ...
+
+    def step(self) -> list[Progress]: ...
+
+    def stats(self) -> EngineStats: ...
+
+
+def new_sequence(request: TokenRequest, context_tokens: int, vocab_size: int) -> Sequence:
+    """Check a request, since a bad id would fail a whole step. Its answer ends with the context."""
+    room = context_tokens - len(request.prompt)
+    if not request.prompt or room < 1:
+        raise InvalidRequest(
+            f"the prompt has {len(request.prompt)} tokens; it needs at least one, and the "
+            f"context holds {context_tokens}, answer included"
+        )
+    words = request.stop_sequences + request.banned_sequences
+    for token in itertools.chain(request.prompt, [request.end_id or 0], *words):
+        if not 0 <= token < vocab_size:
+            raise InvalidRequest(f"token id {token} is outside the vocabulary of {vocab_size}")
+    return Sequence(replace(request, max_tokens=min(request.max_tokens, room)))
+
+
+def extend(sequence: Sequence, tokens: list[int]) -> Progress:
+    """Add tokens to an answer, as far as its end."""
+    request = sequence.request
+    for index, token in enumerate(tokens):
+        if token == request.end_id:
+            return Progress(sequence, tokens[:index], finished=True)
+        sequence.tokens.append(token)
+        stopped = any(map(sequence.ends_with, request.stop_sequences))
+        if stopped or sequence.output_length >= request.max_tokens:
+            return Progress(sequence, tokens[: index + 1], finished=True)
+    return Progress(sequence, tokens, finished=False)

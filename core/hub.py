@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -84,7 +85,7 @@ def _download(checkpoint: Checkpoint, patterns: Sequence[str]) -> Path:
 
 def _reason(error: Exception) -> str:
     response = getattr(error.__cause__ or error, "response", None)
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
+    if hub_constants.HF_HUB_OFFLINE:
         return "it is not cached, and HF_HUB_OFFLINE is set"
     if isinstance(error, hub_errors.HFValidationError):
         return "that is neither a folder nor a Hub id such as owner/name"

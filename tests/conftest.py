@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from headrace.core.config.schema import Checkpoint
@@ -9,3 +11,18 @@ from support.models import SMALL
 @pytest.fixture(scope="session")
 def small_codec():
     return TextCodec(fetch_text_files(Checkpoint(source=SMALL)))
+
+
+@pytest.fixture
+def unused_address():
+    """Bound, so that nothing else can answer there, but not listening."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_store_of_the_developers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("HEADRACE_STORE", raising=False)
+        yield

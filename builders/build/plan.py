@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from headrace.builders.build import limits
 from headrace.builders.build.llm_plan import LlmPlan
@@ -99,7 +99,7 @@ def check_machine(plans: Sequence[PoolPlan]) -> None:
         if any(step.name in steps for step in llm.steps)
     )
     needs = {cache: sum(step.size_bytes for step in steps.values())}
-    needs[Path(huggingface_hub.constants.HF_HUB_CACHE)] = to_download
+    needs[Path(HF_HUB_CACHE)] = to_download
     _check_disks(needs)
 
 

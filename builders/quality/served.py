@@ -19,6 +19,7 @@ from headrace.scheduler.upstreams.triton import TritonUpstream
 _AT_ONCE = 32
 _TIMEOUT_S = 600
 _STRIDE_TOKENS = 8
+_ENOUGH_POSITIONS = 200
 _MAX_POSITIONS = 1024
 
 
@@ -45,7 +46,9 @@ async def served_measures(
     address: str, model: str, windows: Windows, baseline: Scores | None, longest: int
 ) -> Measures:
     places = [(index, end) for index, each in enumerate(windows) for end in range(1, len(each))]
-    stride = max(1, min(_STRIDE_TOKENS, len(places) // _AT_ONCE), -(-len(places) // _MAX_POSITIONS))
+    stride = max(
+        1, min(_STRIDE_TOKENS, len(places) // _ENOUGH_POSITIONS), -(-len(places) // _MAX_POSITIONS)
+    )
     # Shortest first, so that a longer start finds the shorter one in the prefix cache.
     fitting = [at for at in range(stride - 1, len(places), stride) if places[at][1] <= longest]
     chosen = sorted(fitting or [0], key=lambda at: places[at][1])

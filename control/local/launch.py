@@ -7,7 +7,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from headrace.builders.repository.files import REPOSITORY
 from headrace.builders.repository.reading import Topology
@@ -77,7 +77,7 @@ def triton_environment() -> dict[str, str]:
         # A stub finds this environment's packages by finding its python3 first.
         "PATH": before("PATH", sysconfig.get_path("scripts")),
         "LC_ALL": "C.UTF-8",  # otherwise a stub can open only ASCII paths
-        "HF_HUB_CACHE": str(Path(huggingface_hub.constants.HF_HUB_CACHE).absolute()),
+        "HF_HUB_CACHE": str(Path(HF_HUB_CACHE).absolute()),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
     }

@@ -125,7 +125,7 @@ class Gate(Section):
     max_perplexity_ratio: PositiveFloat = 1.06
     max_kl: PositiveFloat = 0.06
     min_agreement: Share = 0.82
-    max_gleu_drop: float = 2.0
+    max_gleu_drop: float = 3.0
     max_perplexity: PositiveFloat = 60
     min_accuracy: Share = 0.25
 

@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 
 import pytest
 
@@ -13,14 +12,6 @@ def test_help_imports_neither_torch_nor_grpc():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"torch", "grpc"}
-
-
-@pytest.fixture
-def unused_address():
-    """Bound, so that nothing else can answer there, but not listening."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from support.models import write_sentencepiece_model
+
 VOCAB_SIZE = 300
 
 LLAMA_3_ROPE = {
@@ -39,3 +41,11 @@ def run(engine, *requests):
     while engine.busy:
         engine.step()
     return [sequence.output for sequence in sequences]
+
+
+def write_tiny_llm(folder, **settings):
+    """One that has a tokenizer too, and 16-bit weights."""
+    folder.mkdir(exist_ok=True)
+    write_sentencepiece_model(folder)
+    write_tiny_model(folder, **settings).to(torch.bfloat16).save_pretrained(folder)
+    return folder

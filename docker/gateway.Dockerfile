@@ -1,0 +1,14 @@
+# The gateway and the control plane, with no model libraries.
+#   docker build -f docker/gateway.Dockerfile -t headrace-gateway .
+FROM python:3.12-slim AS install
+COPY . /source
+RUN python -m venv /opt/headrace && /opt/headrace/bin/pip install --no-cache-dir /source
+
+FROM python:3.12-slim
+COPY --from=install /opt/headrace /opt/headrace
+RUN useradd --uid 10001 --create-home headrace
+ENV PATH=/opt/headrace/bin:$PATH
+USER 10001
+EXPOSE 8000 8001 8002
+ENTRYPOINT ["headrace"]
+CMD ["--help"]

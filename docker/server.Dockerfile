@@ -1,0 +1,14 @@
+# Builds engines and serves them. One image does both, because an engine loads only in the very
+# TensorRT-LLM that built it.
+#   docker build -f docker/server.Dockerfile -t headrace-server .
+FROM nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3
+COPY . /source
+# The image's `openai` is too old for its own tensorrt_llm to import. NVIDIA's builds of the
+# packages named below must stay as they are.
+RUN pip list --format=freeze | grep -iE '^(torch|numpy|tensorrt[a-z_-]*)==' > /tmp/kept.txt \
+    && pip install --no-cache-dir -c /tmp/kept.txt '/source[build,tensorrt]' 'openai>=2' \
+    && rm -r /source /tmp/kept.txt
+ENV HEADRACE_STORE=/store
+EXPOSE 8000 8001 8002
+ENTRYPOINT ["headrace"]
+CMD ["repository", "launch", "--host", "0.0.0.0"]

@@ -1,0 +1,120 @@
+"""What a build refuses before it starts. These models have a config and no weights."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from headrace.builders.build.limits import weight_bytes
+from headrace.builders.build.plan import PoolPlan, check_machine
+from headrace.core.config.loading import load_config
+from headrace.core.errors import HeadraceError
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+LLAMAS = {
+    "1B": (2048, 8192, 16, 32),
+    "8B": (4096, 14336, 32, 32),
+    "70B": (8192, 28672, 80, 64),
+    "405B": (16384, 53248, 126, 128),
+}
+FP8 = {"type": "float", "num_bits": 8, "strategy": "tensor"}
+STATIC = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"g": {"weights": FP8, "input_activations": FP8}},
+}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
+BLOCKWISE = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def write_shape(folder, size, **settings):
+    folder.mkdir()
+    (folder / "tokenizer.json").touch()
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": 128256,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        **dict(zip(KEYS, LLAMAS[size], strict=True)),
+    }
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    return str(folder)
+
+
+def plans(folder, config):
+    (path := folder / "config.yaml").write_text(json.dumps(config))
+    loaded = load_config(path)
+    return [PoolPlan(loaded, path, pool, dry_run=False) for pool in loaded.built_pools]
+
+
+def plan(folder, size="8B", shape=None, context_tokens=8192, **engine):
+    model = {
+        "source": write_shape(folder / "model", size, **shape or {}),
+        "context_tokens": context_tokens,
+        "engine": {"runtime": "tensorrt-llm"} | engine,
+    }
+    return plans(folder, {"models": {"chat": model}})[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel": 3}, "models.chat: tensor_parallel is 3, .* use 1, 2, 4 or 8"),
+        ({"pipeline_parallel": 3}, "the model has 32 layers"),
+        ({"size": "70B"}, "weights take 141 GB of each 80 GB GPU"),
+        ({"size": "70B", "quantization": {}}, "leaves a cache of 1.... tokens, and it needs 65536"),
+        ({"context_tokens": 200_000}, "above the model's 131072"),
+        ({"max_batch_size": 1024, "speculation": True}, "must be at least 16384"),
+        ({"max_batch_tokens": 1000}, "a multiple of 32"),
+        ({"quantization": {"kv_cache": True}}, "FP8 cache .* use the runtime tensorrt-llm-api"),
+        ({"quantization": {"keep": ["layers.0"]}, "pipeline_parallel": 2}, "pipeline stages"),
+        ({"shape": {"architectures": ["Qwen3ForCausalLM"]}}, "use the runtime tensorrt-llm-api"),
+        ({"shape": {"quantization_config": MODELOPT}, "quantization": {}}, "is FP8 already"),
+        ({"shape": {"quantization_config": BLOCKWISE}}, "only the runtime tensorrt-llm-api"),
+        ({"shape": {"quantization_config": {"quant_method": "awq"}}}, r"cannot read \(awq\)"),
+        (
+            {"shape": {"quantization_config": STATIC}, "runtime": "tensorrt-llm-api"},
+            "static per-tensor compressed-tensors; use the runtime tensorrt-llm or torch",
+        ),
+    ],
+)
+def test_mistake_is_caught_before_any_work(tmp_path, options, message):
+    with pytest.raises(HeadraceError, match=message):
+        plan(tmp_path, **options)
+
+
+def test_fp8_source_is_gated_on_floors_and_not_quantized(tmp_path):
+    steps = plan(tmp_path, shape={"quantization_config": STATIC}).steps
+    assert [step.kind for step in steps] == ["gate", "convert", "compile"]
+    assert "--baseline" not in steps[0].command
+
+
+def test_weights_are_sized_like_the_real_model(tmp_path):
+    assert weight_bytes(plan(tmp_path).llms["chat"].architecture) == pytest.approx(
+        16.06e9, rel=1e-3
+    )
+
+
+def test_full_disk_stops_the_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5e9))
+    with pytest.raises(HeadraceError, match=r"needs 9\.1 GB .* has 5\.0 GB free"):
+        check_machine([plan(tmp_path, runtime="torch", quantization={})])
+
+
+@pytest.mark.parametrize(
+    ("name", "held"),
+    [
+        ("grammar", [["corrector"]]),
+        ("search", [["llama-8b"], ["llama-70b"], ["llama-405b"], ["embed", "classifier"]]),
+    ],
+)
+def test_example_configs_pass_every_check(tmp_path, name, held):
+    config = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
+    for key, model in config["models"].items():
+        size = next(size for size in LLAMAS if f"-{size}-" in model["source"])
+        fp8 = {"quantization_config": MODELOPT} if model["source"].endswith("FP8") else {}
+        model["source"] = write_shape(tmp_path / key, size, **fp8)
+    assert [[*each.llms, *each.encoders] for each in plans(tmp_path, config)] == held

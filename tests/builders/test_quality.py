@@ -1,0 +1,96 @@
+import math
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from headrace.builders.quality.evaluation import Evaluation
+from headrace.builders.quality.forward import Scorer
+from headrace.builders.quality.grammar import GrammarSet
+from headrace.builders.quality.report import judge, text_measures
+from headrace.builders.quality.scores import OWN_TEXTS
+from headrace.builders.quality.search import blocks_to_keep
+from headrace.builders.quantize import quantize
+from headrace.core.config.schema import Gate, Intent, Quantization
+from headrace.core.errors import ConfigError
+from headrace.core.intervals import Estimate
+from headrace.core.text.codec import TextCodec
+from support.tiny_models import write_tiny_llm
+
+WINDOWS = [Random(seed).choices(range(290), k=20 + 9 * seed) for seed in range(6)]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_tiny_llm(tmp_path / "source")
+
+
+def damage(folder, name, factor):
+    tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
+    tensors[name] *= factor
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def log_probabilities(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    rows = [model(torch.tensor([window])).logits[0, :-1] for window in WINDOWS]
+    return torch.cat(rows).detach().log_softmax(-1)
+
+
+def test_measures_equal_those_worked_out_with_transformers(tmp_path, source):
+    other = write_tiny_llm(tmp_path / "other")
+    damage(other, "model.layers.1.mlp.down_proj.weight", 1.3)
+    baseline = Scorer(source, WINDOWS).score()
+    found = text_measures(Scorer(other, WINDOWS).score(baseline), baseline)
+
+    theirs, ours = log_probabilities(source), log_probabilities(other)
+    targets = torch.tensor([token for window in WINDOWS for token in window[1:]])
+    perplexity = torch.nn.functional.nll_loss(ours, targets).exp()
+    assert found["perplexity"].value == pytest.approx(perplexity.item(), rel=1e-4)
+    assert found["agreement"].value == pytest.approx(
+        (ours.argmax(1) == theirs.argmax(1)).float().mean().item()
+    )
+    exact_kl = (theirs.exp() * (theirs - ours)).sum(1).mean()
+    assert 0.85 * exact_kl < found["kl"].value <= exact_kl  # the unlikeliest tokens count as one
+    assert all(each.low <= each.value <= each.high for each in found.values())
+
+
+def test_search_finds_the_blocks_that_do_the_harm(tmp_path, source):
+    quantize(source, out := tmp_path / "fp8", Quantization(), iter)
+    damage(out, "model.layers.0.mlp.up_proj.weight_scale", 3)
+    damage(out, "model.layers.1.self_attn.o_proj.weight_scale", 9)
+    gate = Gate(min_agreement=0.6, max_perplexity_ratio=1.2)
+    kept = blocks_to_keep(out, source, Scorer(source, WINDOWS).score(), gate, print)
+    assert kept == ["model.layers.0.mlp", "model.layers.1.self_attn"]
+
+
+def test_saved_baseline_serves_only_for_the_same_texts(tmp_path, source):
+    (tmp_path / "grammar.csv").write_text("source,reference\nthe a,the\nthe a,a\na a,a\n")
+    grammar = GrammarSet.read(tmp_path / "grammar.csv", Intent(model="m"))
+    evaluation = Evaluation(TextCodec(source), OWN_TEXTS, grammar, print)
+    evaluation.baseline(str(source)).save(saved := tmp_path / "scores.npz")
+    baseline = evaluation.baseline(str(saved))
+    measures = evaluation.measures(evaluation.score(source, "again", baseline), baseline)
+    assert measures["agreement"] == Estimate(1, 1, 1)
+    assert measures["gleu_drop"] == Estimate(0, 0, 0)
+    assert grammar.references == [["the", "a"], ["a"]]
+
+    (tmp_path / "other.txt").write_text("the other text")
+    with pytest.raises(ConfigError, match="other texts"):
+        Evaluation(TextCodec(source), tmp_path / "other.txt", None, print).baseline(str(saved))
+
+
+@pytest.mark.parametrize(
+    ("values", "failed"),
+    [
+        ({"perplexity": 900, "agreement": 0.9, "kl": 0.02}, []),
+        ({"perplexity": 900, "accuracy": 0.4}, ["perplexity"]),
+        ({"agreement": 0.5, "kl": math.nan, "gleu_drop": 4}, ["kl", "agreement", "gleu_drop"]),
+    ],
+)
+def test_gate(values, failed):
+    measures = {name: Estimate(*np.full(3, value)) for name, value in values.items()}
+    assert [each.split()[0] for each in judge(measures, Gate()).failures] == failed

@@ -1,0 +1,34 @@
+"""The real classes refuse unknown keys, and so do these."""
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class KvCacheConfig(Strict):
+    enable_block_reuse: bool = True
+    max_tokens: int | None = None
+
+
+class NGramDecodingConfig(Strict):
+    max_draft_len: PositiveInt
+    max_matching_ngram_size: PositiveInt
+    is_public_pool: bool = True
+
+
+class TorchLlmArgs(Strict):
+    model: str
+    skip_tokenizer_init: bool = False
+    trust_remote_code: bool = False
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    max_batch_size: int | None = None
+    max_seq_len: int | None = None
+    max_num_tokens: int | None = 8192
+    enable_chunked_prefill: bool = False
+    enable_iter_perf_stats: bool = False
+    disable_overlap_scheduler: bool = False
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    speculative_config: NGramDecodingConfig | None = None

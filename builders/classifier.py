@@ -1,5 +1,6 @@
 """Training the intent classifier on a table of texts and labels."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -93,22 +94,26 @@ def train(
     return head.model_copy(update={"encoder": settings.identity, "threshold": threshold}), training
 
 
+def _plain(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
 def _spellings(examples: Sequence[Example]) -> dict[str, str]:
     """Labels that differ only in case are one, under its commonest spelling."""
     common = Counter(label for _, label in examples).most_common()
-    spellings = {label.casefold(): label for label, _ in reversed(common)}
+    spellings = {_plain(label): label for label, _ in reversed(common)}
     if len(spellings) < 2:
         raise ConfigError("the table has one label; a classifier needs at least two")
     return spellings
 
 
 def _labels(examples: Sequence[Example], spellings: dict[str, str]) -> NDArray[Any]:
-    if unknown := {label for _, label in examples if label.casefold() not in spellings}:
+    if unknown := {label for _, label in examples if _plain(label) not in spellings}:
         raise ConfigError(
             f"the test table has the label {min(unknown)!r}, which training never saw; texts that "
             "fit no intent go in --out-of-scope"
         )
-    return np.array([spellings[label.casefold()] for _, label in examples])
+    return np.array([spellings[_plain(label)] for _, label in examples])
 
 
 def _held_out(labels: NDArray[Any]) -> NDArray[Any]:

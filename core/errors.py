@@ -39,6 +39,14 @@ class RequestError(HeadraceError):
         self.code = code
 
 
+class Overloaded(RequestError):
+    """There is no room now. The same request may succeed after `retry_after_s`."""
+
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(Code.RESOURCE_EXHAUSTED, f"{message}; retry in {retry_after_s:.1f} s")
+        self.retry_after_s = retry_after_s
+
+
 class InvalidRequest(RequestError):
     """The client's own mistake."""
 

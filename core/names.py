@@ -14,9 +14,12 @@ LLM_NAMES_PARAMETER: Final = "llm_model_names"
 VERSION_PARAMETER: Final = "headrace_version"
 """In each config.pbtxt of a built repository: which build it belongs to."""
 
-PolicyName = Literal["token-load", "least-request", "power-of-two", "round-robin"]
+PolicyName = Literal["paced", "token-load", "least-request", "power-of-two", "round-robin"]
 POLICY_NAMES: Final[tuple[PolicyName, ...]] = get_args(PolicyName)
-DEFAULT_POLICY: Final = "token-load"
+DEFAULT_POLICY: Final = "paced"
+
+Priority = Literal["realtime", "interactive", "background"]
+PRIORITIES: Final[tuple[Priority, ...]] = get_args(Priority)
 
 
 def check_name(name: str) -> str:

@@ -1,12 +1,10 @@
-"""All the replicas, and the placing of requests on them."""
+"""All the replicas."""
 
 import asyncio
 import logging
-import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from random import Random
 from typing import Self
 
 import aiohttp
@@ -15,10 +13,7 @@ from headrace.core.addresses import ReplicaAddress
 from headrace.core.config.schema import Config
 from headrace.core.errors import Code, RequestError
 from headrace.scheduler.directory import Directory
-from headrace.scheduler.policy.choosing import POLICIES, Policy
-from headrace.scheduler.policy.load import Lease
 from headrace.scheduler.replica import HostedModel, Membership, Replica, ReplicaSpec
-from headrace.scheduler.upstreams.triton import Unreachable
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +41,8 @@ class Fleet:
         self.placed: Counter[tuple[str, str]] = Counter()
         """How many requests each (replica, model) has been sent."""
         self._scrape_interval_s = config.gateway.scrape_interval_s
-        self._policies: dict[str, Policy] = defaultdict(POLICIES[config.gateway.policy])
-        self._source = Random()
-        self._expected: Counter[str] = Counter()
+        self.expected: Counter[str] = Counter()
+        self.on_change: Callable[[], None] = lambda: None
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -84,17 +78,12 @@ class Fleet:
     @contextmanager
     def expecting(self, models: Iterable[str]) -> Iterator[None]:
         """While these models' replicas are being replaced, requests wait instead of failing."""
-        self._expected.update(names := list(models))
+        self.expected.update(names := list(models))
         try:
             yield
         finally:
-            self._expected.subtract(names)
-
-    async def await_expected(self, name: str, deadline_s: float) -> None:
-        while self._expected[name] and not self.directory.hosts[name]:
-            if time.monotonic() > deadline_s:
-                raise RequestError(Code.DEADLINE_EXCEEDED, f"{name} was still being replaced")
-            await asyncio.sleep(_POLL_S)
+            self.expected.subtract(names)
+            self._rebuild()
 
     def hosts(self, name: str, version: str = "") -> Sequence[HostedModel]:
         """Where a known model can be served right now. Never empty."""
@@ -105,26 +94,10 @@ class Fleet:
             raise RequestError(Code.NOT_FOUND, f"no replica holds that version of {name}")
         return hosts
 
-    def choose(self, name: str, prompt_tokens: int, version: str = "") -> HostedModel:
-        """Take the lease with no `await` in between, or a burst will all choose alike."""
-        hosts = self.hosts(name, version)
-        loads = [host.load for host in hosts]
-        now_s = time.monotonic()
-        return hosts[self._policies[name].choose(loads, prompt_tokens, now_s, self._source)]
-
-    @contextmanager
-    def lease(self, host: HostedModel, prompt_tokens: int) -> Iterator[Lease]:
-        self.placed[host.replica.spec.name, host.name] += 1
-        with Lease(host.load, prompt_tokens) as lease:
-            try:
-                yield lease
-            except Unreachable as error:
-                host.replica.mark_down(str(error))
-                raise
-
     def _rebuild(self) -> None:
         known = set(self.directory.conflicts)
         self.directory.rebuild(self.replicas.values())
+        self.on_change()
         for conflict in self.directory.conflicts:
             if conflict not in known:
                 logger.warning("%s", conflict)

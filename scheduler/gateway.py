@@ -21,6 +21,7 @@ from headrace.scheduler.frontends.http_server import api_app, metrics_app
 from headrace.scheduler.frontends.inference import Inference
 from headrace.scheduler.metrics import Metrics
 from headrace.scheduler.passthrough import Passthrough
+from headrace.scheduler.placement import Placement
 
 _STOP_GRACE_S = 2.0
 
@@ -45,9 +46,11 @@ def check_ports(settings: GatewaySettings) -> None:
 async def run_gateway(config: Config, codecs: Codecs, fleet: Fleet) -> AsyncIterator[Endpoints]:
     settings = config.gateway
     catalog = Catalog(config, codecs, fleet)
-    metrics = Metrics(fleet)
-    dispatcher = Dispatcher(config, catalog, fleet, metrics)
-    inference = Inference(catalog, dispatcher, Passthrough(fleet, metrics), metrics)
+    placement = Placement(settings, fleet)
+    metrics = Metrics(fleet, placement)
+    dispatcher = Dispatcher(config, catalog, placement, metrics)
+    passthrough = Passthrough(config, fleet, placement, metrics)
+    inference = Inference(catalog, dispatcher, passthrough, metrics)
     server = create_server(settings, catalog, inference, Descriptions(catalog, fleet, metrics))
 
     async with AsyncExitStack() as running:

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from headrace.core.errors import Code, RequestError
 from headrace.scheduler.fleet import Fleet
+from headrace.scheduler.placement import Placement
 from headrace.scheduler.policy.objectives import Timing
 
 UNKNOWN_MODEL = "(unknown)"
@@ -30,10 +31,10 @@ class Tally:
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, placement: Placement) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_FleetCollector(fleet))
+        registry.register(_FleetCollector(fleet, placement))
         self.tallies: dict[tuple[str, bool], Tally] = defaultdict(Tally)
         """By name, and by whether the requests succeeded."""
 
@@ -90,8 +91,9 @@ class Metrics:
 
 
 class _FleetCollector(Collector):
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, placement: Placement) -> None:
         self._fleet = fleet
+        self._placement = placement
 
     def collect(self) -> Iterator[Metric]:
         up = GaugeMetricFamily("headrace_replica_up", "1 if it answers.", labels=["replica"])
@@ -109,4 +111,7 @@ class _FleetCollector(Collector):
             "Models left out of their pool because their config disagrees.",
             value=len(self._fleet.directory.conflicts),
         )
-        yield from (up, leases, placed, conflicts)
+        waiting = GaugeMetricFamily("headrace_waiting", "Requests held here.", labels=["model"])
+        for name, count in self._placement.waiting().items():
+            waiting.add_metric([name], count)
+        yield from (up, leases, placed, conflicts, waiting)

@@ -81,6 +81,10 @@ def flag(message: Message, name: str) -> bool:
     return name in message.parameters and message.parameters[name].bool_param
 
 
+def string(message: Message, name: str) -> str:
+    return str(message.parameters[name].string_param) if name in message.parameters else ""
+
+
 def _write(tensors: Iterable[Tensor], headers: Message, contents: Message) -> None:
     for tensor in tensors:
         headers.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)

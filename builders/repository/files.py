@@ -117,7 +117,7 @@ class _Writer:
             )
         default = self._config.default_intent or ""
         routes = Routes(default_intent=default, intents=self._config.intents, models=models)
-        unused = {"intents": {"__all__": {"examples", "slo"}}}
+        unused = {"intents": {"__all__": {"examples", "priority", "slo"}}}
         tables = {ROUTES_FILE: routes.model_dump(exclude=unused, exclude_defaults=True)}
         self._add_python(model_configs.router(models), "router", "RouterModel", tables)
         self._add(ensemble := model_configs.ensemble())

@@ -1,24 +1,20 @@
 """The builders' commands."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-from headrace.control.cli.options import PATH, PORT, POSITIVE, config_option, json_option
-
-Command = Callable[..., None]
+from headrace.control.cli.options import PATH, PORT, POSITIVE, config_option, json_option, together
 
 out_option = click.option("--out", type=PATH, metavar="DIR", required=True, help="A new folder.")
 pool_option = click.option("--pool", metavar="NAME", help="Needed where there are several.")
 
 
-def parallelism_options(command: Command) -> Command:
-    for kind, short in (("pipeline", "--pp"), ("tensor", "--tp")):
-        names = (f"--{kind}-parallel", short, f"{kind}_parallel")
-        command = click.option(*names, type=POSITIVE, default=1, metavar="N")(command)
-    return command
+parallelism_options = together(
+    click.option("--tensor-parallel", "--tp", type=POSITIVE, default=1, metavar="N"),
+    click.option("--pipeline-parallel", "--pp", type=POSITIVE, default=1, metavar="N"),
+)
 
 
 @click.command()

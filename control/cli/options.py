@@ -1,12 +1,25 @@
 """Options that several commands share."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
 PATH = click.Path(path_type=Path)
 PORT = click.IntRange(0, 65535)
 POSITIVE = click.IntRange(min=1)
+
+
+class _AboveZero(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail("it is not a number.", param, ctx)
+        return number
+
+
+ABOVE_ZERO = _AboveZero(0, 1e9, min_open=True)
 
 config_option = click.option(
     "-c",
@@ -17,3 +30,23 @@ config_option = click.option(
     help="A config file.  [default: the example config]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+Command = Callable[..., None]
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+objective_options = together(
+    click.option("--ttft-ms", type=ABOVE_ZERO, metavar="MS", help="Objective for the first token."),
+    click.option(
+        "--tpot-ms", type=ABOVE_ZERO, metavar="MS", help="Objective for each later token."
+    ),
+    click.option("--total-ms", type=ABOVE_ZERO, metavar="MS", help="Objective for a whole answer."),
+)

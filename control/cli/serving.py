@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from headrace.control.cli.options import PORT, POSITIVE, config_option, json_option
+from headrace.control.cli.options import PORT, config_option, json_option, objective_options
 from headrace.core.names import DEFAULT_POLICY, ENSEMBLE, POLICY_NAMES
 
 
@@ -34,9 +34,7 @@ def demo(**options: Any) -> None:
 @click.option("--grpc-port", type=PORT, metavar="PORT", help="[default: 8001]")
 @click.option("--metrics-port", type=PORT, metavar="PORT", help="[default: 8002]")
 @click.option("--policy", type=click.Choice(POLICY_NAMES), help=f"[default: {DEFAULT_POLICY}]")
-@click.option("--ttft-ms", type=POSITIVE, metavar="MS", help="Objective for the first token.")
-@click.option("--tpot-ms", type=POSITIVE, metavar="MS", help="Objective for each later token.")
-@click.option("--total-ms", type=POSITIVE, metavar="MS", help="Objective for a whole answer.")
+@objective_options
 def serve(**options: Any) -> None:
     """Serve a config, or front running Triton servers."""
     from headrace.control.commands.serve import serve

@@ -35,7 +35,7 @@ def with_options(config: Config, options: dict[str, Any]) -> Config:
     """The options that were given replace the config's `gateway` settings."""
     given = {name: value for name, value in options.items() if value is not None}
     if limits := {name: given.pop(name) for name in Objectives.model_fields if name in given}:
-        given["slo"] = (config.gateway.slo or Objectives()).model_copy(update=limits)
+        given["slo"] = Objectives(**(config.gateway.slo or Objectives()).model_dump() | limits)
     return config.model_copy(update={"gateway": config.gateway.model_copy(update=given)})
 
 

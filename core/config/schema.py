@@ -1,5 +1,7 @@
 """Every key of the config file. docs/configuration.md explains them."""
 
+import math
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,7 +16,14 @@ from pydantic import (
 
 from headrace.core.addresses import ReplicaAddress
 from headrace.core.errors import suggest
-from headrace.core.names import CLASSIFIER, DEFAULT_POLICY, RESERVED_NAMES, PolicyName, check_name
+from headrace.core.names import (
+    CLASSIFIER,
+    DEFAULT_POLICY,
+    RESERVED_NAMES,
+    PolicyName,
+    Priority,
+    check_name,
+)
 
 Name = Annotated[str, AfterValidator(check_name)]
 Text = Annotated[str, Field(min_length=1)]
@@ -50,6 +59,18 @@ class Objectives(Section):
     ttft_ms: PositiveFloat | None = None
     tpot_ms: PositiveFloat | None = None
     total_ms: PositiveFloat | None = None
+
+    @cached_property
+    def first_token_s(self) -> float:
+        return (self.ttft_ms or math.inf) / 1000
+
+    @cached_property
+    def per_token_s(self) -> float:
+        return (self.tpot_ms or math.inf) / 1000
+
+    @cached_property
+    def total_s(self) -> float:
+        return (self.total_ms or math.inf) / 1000
 
 
 def _check_address(text: str) -> str:
@@ -219,6 +240,7 @@ class Intent(Section):
     shots: list[Shot] = []
     examples: list[Text] = []
     max_tokens: PositiveInt | None = None
+    priority: Priority = "interactive"
     slo: Objectives | None = None
 
     @model_validator(mode="after")
@@ -237,6 +259,8 @@ class GatewaySettings(Section):
     slo: Objectives | None = None
     request_timeout_s: PositiveFloat = 600
     scrape_interval_s: Annotated[float, Field(ge=0.01)] = 0.5
+    max_waiting: PositiveInt = 4096
+    tenant_shares: dict[Name, PositiveFloat] = {}
     max_message_mb: Annotated[int, Field(ge=1, le=2047)] = 64
     max_requests_per_stream: PositiveInt = 1024
 

@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2
 from headrace.core.config.schema import GatewaySettings
 from headrace.core.errors import Code, RequestError
 from headrace.scheduler import wire
-from headrace.scheduler.dispatch import Clock
+from headrace.scheduler.caller import Caller
 from headrace.scheduler.frontends.inference import Inference, error_response
 
 logger = logging.getLogger(__name__)
@@ -30,12 +30,12 @@ class ClientStream:
         self,
         inference: Inference,
         settings: GatewaySettings,
-        start_clock: Callable[[], Clock],
+        new_caller: Callable[[], Caller],
         *,
         ends_on_error: bool,
     ) -> None:
         self._inference = inference
-        self._start_clock = start_clock
+        self._new_caller = new_caller
         self._ends_on_error = ends_on_error
         self._max_requests = settings.max_requests_per_stream
         self._max_request_bytes = settings.max_message_mb << 20
@@ -64,7 +64,7 @@ class ClientStream:
             async for raw in messages:
                 self._requests += 1
                 self._request_bytes += len(raw)
-                answers.create_task(self._answer(raw, self._start_clock()))
+                answers.create_task(self._answer(raw, self._new_caller()))
                 while self._is_full():
                     self._relieved.clear()
                     await self._relieved.wait()
@@ -77,11 +77,11 @@ class ClientStream:
             or self._request_bytes >= self._max_request_bytes
         )
 
-    async def _answer(self, raw: bytes, clock: Clock) -> None:
+    async def _answer(self, raw: bytes, caller: Caller) -> None:
         request = service_pb2.ModelInferRequest()
         try:
             request = wire.parse_request(raw)
-            await self._relay(self._inference.stream(request, raw, clock), clock)
+            await self._relay(self._inference.stream(request, raw, caller), caller)
         except RequestError as error:
             await self._outbox.put(error if self._ends_on_error else error_response(request, error))
         finally:
@@ -89,23 +89,23 @@ class ClientStream:
             self._request_bytes -= len(raw)
             self._relieved.set()
 
-    async def _relay(self, responses: AsyncGenerator[bytes, None], clock: Clock) -> None:
+    async def _relay(self, responses: AsyncGenerator[bytes, None], caller: Caller) -> None:
         try:
             async with aclosing(responses):
                 async for response in responses:
-                    await self._queue(response, clock)
+                    await self._queue(response, caller)
         except RequestError:
             raise
         except Exception:  # a fault of ours must not take the stream's other requests with it
             logger.exception("a request failed in the gateway")
             raise RequestError(Code.INTERNAL, "the gateway failed; its log says why") from None
 
-    async def _queue(self, response: bytes, clock: Clock) -> None:
+    async def _queue(self, response: bytes, caller: Caller) -> None:
         if not self._outbox.full():
             self._outbox.put_nowait(response)
             return
         try:
             # Or a client that never reads again would hold its leases for ever.
-            await asyncio.wait_for(self._outbox.put(response), clock.deadline_s - time.monotonic())
+            await asyncio.wait_for(self._outbox.put(response), caller.deadline_s - time.monotonic())
         except TimeoutError:
             raise RequestError(Code.DEADLINE_EXCEEDED, "the client stopped reading") from None

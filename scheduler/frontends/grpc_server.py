@@ -11,10 +11,10 @@ from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2
 
 from headrace.core.config.schema import GatewaySettings
-from headrace.core.errors import Code, RequestError
+from headrace.core.errors import Code, Overloaded, RequestError
 from headrace.scheduler import wire
+from headrace.scheduler.caller import Caller
 from headrace.scheduler.catalog import Catalog
-from headrace.scheduler.dispatch import Clock
 from headrace.scheduler.frontends.client_stream import ClientStream
 from headrace.scheduler.frontends.descriptions import Descriptions
 from headrace.scheduler.frontends.inference import Inference
@@ -49,7 +49,10 @@ def create_server(
 
 
 async def _abort(context: Context, error: RequestError) -> NoReturn:
-    await context.abort(grpc.StatusCode[error.code.name], str(error)[:_STATUS_CHARS])
+    hint = []
+    if isinstance(error, Overloaded):  # gRPC's own retry policies wait as long as this says
+        hint.append(("grpc-retry-pushback-ms", str(int(error.retry_after_s * 1000))))
+    await context.abort(grpc.StatusCode[error.code.name], str(error)[:_STATUS_CHARS], tuple(hint))
 
 
 class _InferenceService:
@@ -67,7 +70,7 @@ class _InferenceService:
 
     async def _infer(self, raw: bytes, context: Context) -> bytes:
         try:
-            return await self._inference.unary(wire.parse_request(raw), raw, self._clock(context))
+            return await self._inference.unary(wire.parse_request(raw), raw, self._caller(context))
         except RequestError as error:
             await _abort(context, error)
 
@@ -76,7 +79,7 @@ class _InferenceService:
         stream = ClientStream(
             self._inference,
             self._settings,
-            lambda: self._clock(context),
+            lambda: self._caller(context),
             ends_on_error=wire.ERRORS_AS_STATUS in headers,
         )
         try:
@@ -84,12 +87,12 @@ class _InferenceService:
         except RequestError as error:
             await _abort(context, error)
 
-    def _clock(self, context: Context) -> Clock:
+    def _caller(self, context: Context) -> Caller:
         timeout_s = self._settings.request_timeout_s
         if (remaining_s := context.time_remaining()) is not None:
             timeout_s = min(timeout_s, remaining_s)
         now_s = time.monotonic()
-        return Clock(now_s, now_s + timeout_s)
+        return Caller(now_s, now_s + timeout_s)
 
 
 def _query_handlers(descriptions: Descriptions) -> dict[str, Any]:

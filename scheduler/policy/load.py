@@ -9,18 +9,30 @@ ended. Taking out our *peak* since the last scrape never mistakes that for a str
 price is that a little foreign load can hide behind a burst of our own.
 """
 
-from collections.abc import Mapping
+import math
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from headrace.scheduler.policy.jobs import BLOCK_TOKENS, Job
+from headrace.scheduler.policy.pace import Pace
+
 # Utilization is busy time, which one stream can fill, so it is weak evidence of a queue.
 _REQUESTS_ON_A_BUSY_GPU = 4
+_OVERBOOKING = 1.1  # so that a place in the batch never stands empty while we hear of it
+_BACKGROUND_SHARE = 0.75
+_RAMP_S = 20.0
+_RAMP_START = 0.1
+_USUAL_CACHE_TOKENS = 500_000
 
 
 @dataclass(frozen=True, slots=True)
 class EngineGauges:
     active_requests: float
     kv_share: float | None
+    max_requests: float = math.inf
+    kv_capacity_tokens: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +59,7 @@ class ReplicaLoad:
 
     def model(self, name: str) -> "ModelLoad":
         if name not in self.models:
-            self.models[name] = ModelLoad(self, frozenset([name]))
+            self.models[name] = ModelLoad(self, name)
         return self.models[name]
 
     def absorb(self, report: Report, expires_s: float) -> None:
@@ -61,6 +73,8 @@ class ReplicaLoad:
         if engines := model.reaches & report.engines.keys():
             gauges = [report.engines[name] for name in engines]
             own = sum(each.peak_requests for each in self.models.values() if each.reaches & engines)
+            model.max_requests = sum(each.max_requests for each in gauges)
+            model.kv_capacity_tokens = sum(each.kv_capacity_tokens for each in gauges)
             active = sum(each.active_requests for each in gauges)
             requests = max(0.0, active - own)
             kv_share = max(each.kv_share or 0.0 for each in gauges)
@@ -74,44 +88,56 @@ class ReplicaLoad:
         return None
 
 
-@dataclass(slots=True, eq=False)
 class ModelLoad:
     """One model on one replica."""
 
-    replica: ReplicaLoad
-    reaches: frozenset[str]
-    """The models that do its work: itself, and any that it calls."""
-    requests: int = 0
-    peak_requests: int = 0
-    reported: ForeignLoad | None = None
-    expires_s: float = 0.0
+    def __init__(self, replica: ReplicaLoad, name: str) -> None:
+        self.replica = replica
+        self.reaches = frozenset([name])
+        """The models that do its work: itself, and any that it calls."""
+        self.requests = 0
+        self.peak_requests = 0
+        self.kv_tokens = 0
+        """That our requests will probably come to hold."""
+        self.max_requests = math.inf
+        self.kv_capacity_tokens = math.inf
+        self.reported: ForeignLoad | None = None
+        self.expires_s = 0.0
+        self.joined_s = -math.inf
+        self.pace = Pace()
+        self._prefixes: OrderedDict[int, None] = OrderedDict()
 
     def foreign(self, now_s: float) -> ForeignLoad | None:
         """None is unknown: the metric is missing or stale."""
         return self.reported if now_s < self.expires_s else None
 
+    def crowd(self, now_s: float) -> float:
+        """The requests here, with one more. A new replica's count for more, so it starts slowly."""
+        crowd = self.replica.requests + 1.0
+        if now_s < self.expires_s and self.reported:
+            crowd += self.reported.requests
+        if now_s - self.joined_s < _RAMP_S:
+            crowd /= _RAMP_START + (1 - _RAMP_START) * (now_s - self.joined_s) / _RAMP_S
+        return crowd
 
-class Lease:
-    """One request's load on one replica, from its creation to the end of its `with` block."""
+    def has_room(self, job: Job) -> bool:
+        """Whether the job would run, and not just queue where nobody can reorder it."""
+        share = _BACKGROUND_SHARE if job.priority == "background" else _OVERBOOKING
+        fits = self.kv_tokens + job.prompt_tokens < self.kv_capacity_tokens * share
+        return not self.requests or (fits and self.requests < self.max_requests * share)
 
-    __slots__ = ("_load", "_prefill_tokens")
+    def cached_tokens(self, prefix: Sequence[int]) -> int:
+        """How much of a prompt its cache probably holds, going by what we have sent it."""
+        for count, key in enumerate(prefix):
+            if key not in self._prefixes:
+                return count * BLOCK_TOKENS
+        return len(prefix) * BLOCK_TOKENS
 
-    def __init__(self, load: ModelLoad, prompt_tokens: int) -> None:
-        self._load = load
-        self._prefill_tokens = prompt_tokens
-        load.requests += 1
-        load.peak_requests = max(load.peak_requests, load.requests)
-        load.replica.requests += 1
-        load.replica.prefill_tokens += prompt_tokens
-
-    def prefilled(self) -> None:
-        self._load.replica.prefill_tokens -= self._prefill_tokens
-        self._prefill_tokens = 0
-
-    def __enter__(self) -> "Lease":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.prefilled()
-        self._load.requests -= 1
-        self._load.replica.requests -= 1
+    def remember(self, prefix: Sequence[int]) -> list[int]:
+        """Note a prompt's blocks, and give those that have probably been evicted for them."""
+        for key in reversed(prefix):
+            self._prefixes[key] = None
+            self._prefixes.move_to_end(key)
+        known = self.kv_capacity_tokens < math.inf
+        blocks = int(self.kv_capacity_tokens if known else _USUAL_CACHE_TOKENS) // BLOCK_TOKENS
+        return [self._prefixes.popitem(last=False)[0] for _ in range(len(self._prefixes) - blocks)]

@@ -3,9 +3,16 @@
 from dataclasses import dataclass
 
 from headrace.core.config.schema import Objectives
+from headrace.scheduler.policy.costs import Costs, Lengths
+from headrace.scheduler.policy.jobs import Job
 
 # A short answer gets the time of a few more tokens, or one hiccup would fail it.
-_GRACE_TOKENS = 4
+GRACE_TOKENS = 4
+FIRST_SLACK_TOKENS = GRACE_TOKENS + 2
+"""So the second token may come this many tokens' time after the first."""
+# A long prompt cannot be quick, so its first token gets twice its prefill on an idle replica too.
+PREFILLS_ALLOWED = 2
+_STEP_HEADROOM = 1.3  # for the prefill that will share an answer's steps
 
 
 @dataclass(slots=True)
@@ -29,11 +36,23 @@ class Timing:
             return None
         return (self.total_s - self.first_token_s) / (self.tokens - 1)
 
-    def meets(self, objectives: Objectives) -> bool:
-        first_s = (objectives.ttft_ms or float("inf")) / 1000
-        rest_s = (objectives.tpot_ms or float("inf")) / 1000 * (self.tokens + _GRACE_TOKENS)
-        if objectives.total_ms and self.total_s > objectives.total_ms / 1000:
+    def meets(self, objectives: Objectives, idle_prefill_s: float) -> bool:
+        first_s = objectives.first_token_s + PREFILLS_ALLOWED * idle_prefill_s
+        rest_s = objectives.per_token_s * (self.tokens + GRACE_TOKENS)
+        if self.total_s > objectives.total_s:
             return False
         if self.first_token_s is None:
             return self.total_s <= first_s + rest_s
         return self.first_token_s <= first_s and self.total_s - self.first_token_s <= rest_s
+
+
+def first_token_due_s(job: Job, costs: Costs, lengths: Lengths) -> float:
+    """The latest first token that still lets a job meet its objectives."""
+    objectives = job.objectives
+    assert objectives
+    idle_s = costs.idle_prefill_s(job.prompt_tokens)
+    allowed_s = objectives.first_token_s + PREFILLS_ALLOWED * idle_s
+    if objectives.total_ms:
+        decoding_s = min(job.max_tokens, lengths.long) * costs.step_s * _STEP_HEADROOM
+        allowed_s = min(allowed_s, objectives.total_s - decoding_s)
+    return job.arrived_s + allowed_s

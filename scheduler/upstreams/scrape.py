@@ -15,7 +15,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=2)
 _WANTED = re.compile(
     r"^(?:nv_gpu_utilization[{ ]"
     r'|nv_trt_llm_request_metrics\{.*"(?:active|max)"'
-    r'|nv_trt_llm_kv_cache_block_metrics\{.*"(?:used|max)").*',
+    r'|nv_trt_llm_kv_cache_block_metrics\{.*"(?:used|max|tokens_per)").*',
     re.MULTILINE,
 )
 
@@ -54,4 +54,9 @@ def _has_run(values: dict[str, float]) -> bool:
 
 def _gauges(values: dict[str, float]) -> EngineGauges:
     blocks, used = values.get("max blocks"), values.get("used blocks")
-    return EngineGauges(values["active"], used / blocks if blocks and used is not None else None)
+    return EngineGauges(
+        active_requests=values["active"],
+        kv_share=used / blocks if blocks and used is not None else None,
+        max_requests=values.get("max") or math.inf,
+        kv_capacity_tokens=(blocks or 0) * values.get("tokens_per blocks", 0) or math.inf,
+    )

@@ -1,12 +1,12 @@
-from collections import Counter
 from random import Random
 
 import pytest
 
 from headrace.core.config.schema import Objectives
-from headrace.scheduler.policy.choosing import POLICIES, TokenLoad
-from headrace.scheduler.policy.load import EngineGauges, Lease, ReplicaLoad, Report
+from headrace.scheduler.policy.jobs import Job, prefix_hashes
+from headrace.scheduler.policy.load import EngineGauges, ReplicaLoad, Report
 from headrace.scheduler.policy.objectives import Timing
+from headrace.scheduler.policy.router import POLICIES, Router
 
 
 def loads(count):
@@ -17,14 +17,18 @@ def report(load, active, kv_share=0.0):
     load.replica.absorb(Report({"llm": EngineGauges(active, kv_share)}, None), expires_s=10)
 
 
-def burst(policy, fleet, requests, now_s=0):
-    source = Random(0)
-    chosen = Counter()
-    for _ in range(requests):
-        index = policy.choose(fleet, 50, now_s, source)
-        Lease(fleet[index], 50)
-        chosen[index] += 1
-    return [chosen[index] for index in range(len(fleet))]
+def router(fleet, policy="token-load"):
+    made = Router(policy, Random(0), max_waiting=100, shares={})
+    made.set_replicas(fleet, 0)
+    return made
+
+
+def burst(placer, fleet, requests, now_s=0, **job):
+    leases = [
+        placer.submit(Job(now_s, **{"prompt_tokens": 50} | job), now_s)[0][1]
+        for _ in range(requests)
+    ]
+    return [sum(lease.load is load for lease in leases) for load in fleet]
 
 
 @pytest.mark.parametrize("name", POLICIES)
@@ -32,38 +36,55 @@ def test_burst_is_spread_though_scrapes_say_zero_and_one(name):
     fleet = loads(2)
     report(fleet[0], 0)
     report(fleet[1], 1)
-    assert burst(POLICIES[name](), fleet, 8) == [4, 4]
+    assert burst(router(fleet, name), fleet, 8) == [4, 4]
 
 
 def test_short_prompts_avoid_a_long_prefill_until_it_is_over():
-    fleet = loads(2)
-    long = Lease(fleet[0], 8000)
-    assert burst(TokenLoad(), fleet, 6) == [0, 6]
-    long.prefilled()
-    assert burst(TokenLoad(), fleet, 4) == [4, 0]
+    placer = router(fleet := loads(2))
+    long = placer.book(fleet[0], Job(0, 8000), 0)
+    assert burst(placer, fleet, 6) == [0, 6]
+    long.progress(1, 0.1)
+    assert burst(placer, fleet, 4) == [4, 0]
+
+
+@pytest.mark.parametrize(("policy", "replicas"), [("token-load", 8), ("paced", 8), ("paced", 250)])
+def test_prompt_follows_its_prefix(policy, replicas):
+    placer = router(fleet := loads(replicas), policy)
+    first, second = [7] * 5000, [7] * 5000 + [8] * 300
+    placer.book(fleet[5], Job(0, len(first), prefix=prefix_hashes(first)), 0).release(1)
+    job = {"prefix": prefix_hashes(second), "objectives": Objectives(tpot_ms=25)}
+    assert burst(placer, fleet, 1, 1, prompt_tokens=len(second), **job)[5] == 1
+
+
+def test_new_replica_starts_slowly():
+    placer = router(fleet := loads(1))
+    placer.set_replicas(fleet := [*fleet, *loads(1)], 100)
+    old, new = burst(placer, fleet, 100, now_s=100)
+    assert 0 < new < old / 2
+    assert burst(placer, fleet, 100, now_s=130) == [100 - old, 100 - new]
 
 
 def test_our_own_requests_are_not_counted_again_from_the_scrape():
-    (load,) = loads(1)
-    with Lease(load, 1), Lease(load, 1):
-        pass
-    report(load, active=2)  # taken just before they ended
-    assert load.foreign(0).requests == 0
-    report(load, active=2)
-    assert load.foreign(0).requests == 2
+    placer = router(fleet := loads(1))
+    for lease in [placer.book(fleet[0], Job(0, 1), 0) for _ in range(2)]:
+        lease.release(0)
+    report(fleet[0], active=2)  # taken just before they ended
+    assert fleet[0].foreign(0).requests == 0
+    report(fleet[0], active=2)
+    assert fleet[0].foreign(0).requests == 2
 
 
 def test_stale_report_is_neither_idle_nor_full():
     fleet = loads(2)
     report(fleet[0], active=100, kv_share=0.9)
-    assert burst(TokenLoad(), fleet, 10, now_s=11) == [5, 5]
+    assert burst(router(fleet), fleet, 10, now_s=11) == [5, 5]
 
 
 def test_replica_that_reports_nothing_counts_as_typical():
     fleet = loads(3)
     report(fleet[0], active=2)
     report(fleet[1], active=40)
-    assert burst(TokenLoad(), fleet, 1) == [1, 0, 0]
+    assert burst(router(fleet), fleet, 1) == [1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -80,4 +101,4 @@ def test_objectives_of_a_ten_token_answer(first_s, total_s, objectives, met):
     timing = Timing(streamed=True)
     timing.record(1, first_s)
     timing.record(9, total_s - 1e-9)
-    assert timing.meets(Objectives(**objectives)) is met
+    assert timing.meets(Objectives(**objectives), idle_prefill_s=0) is met

@@ -17,10 +17,10 @@ nv_trt_llm_kv_cache_block_metrics{{kv_cache_block_type="max",model="llm",version
 @pytest.mark.parametrize(
     ("values", "gauges"),
     [
-        ((3, 64, 25, 100), EngineGauges(3, 0.25)),
-        (("3.000000", "64.000000", "25.000000", "1e+02"), EngineGauges(3, 0.25)),
-        ((0, 64, 0, 100), EngineGauges(0, 0)),
-        ((3, 64, 25, 0), EngineGauges(3, None)),
+        ((3, 64, 25, 100), EngineGauges(3, 0.25, 64)),
+        (("3.000000", "64.000000", "25.000000", "1e+02"), EngineGauges(3, 0.25, 64)),
+        ((0, 64, 0, 100), EngineGauges(0, 0, 64)),
+        ((3, 64, 25, 0), EngineGauges(3, None, 64)),
         ((0, 0, 0, 0), None),  # before its first request, TensorRT-LLM knows nothing
         (("NaN", 64, 25, 100), None),
     ],

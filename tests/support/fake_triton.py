@@ -108,12 +108,12 @@ class FakeTriton:
     def open_calls(self):
         return [call for call in self.calls if call.open]
 
-    def report(self, model, active, used_blocks=0):
+    def report(self, model, active, used_blocks=0, max_requests=256):
         self.metrics_page = "\n".join(
             f'nv_trt_llm_{family}_metrics{{model="{model}",{label}="{kind}",version="1"}} {value}'
             for family, label, kind, value in (
                 ("request", "request_type", "active", active),
-                ("request", "request_type", "max", 256),
+                ("request", "request_type", "max", max_requests),
                 ("kv_cache_block", "kv_cache_block_type", "used", used_blocks),
                 ("kv_cache_block", "kv_cache_block_type", "max", 100),
             )

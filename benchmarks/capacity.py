@@ -1,0 +1,85 @@
+"""Simulated capacity of each policy, on eight replicas, as a ratio to least-request's.
+
+python benchmarks/capacity.py CONVERSATION.csv CODE.csv MOONCAKE.jsonl [--plots FOLDER]
+"""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from headrace.control.reports.runs import attainment_plot, tail_plots
+from headrace.control.simulation.capacity import find_capacity
+from headrace.control.simulation.fleet import Scenario, simulate
+from headrace.control.simulation.profiles import find_profile
+from headrace.control.traffic.workloads import at_rate, read_trace, synthetic, with_poisson_arrivals
+from headrace.core.config.schema import Objectives
+
+POLICIES = ("least-request", "power-of-two", "token-load", "paced")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("conversation", "code", "mooncake", "--plots"):
+        parser.add_argument(name, type=Path)
+    arguments = parser.parse_args()
+    conversation, code = read_trace(arguments.conversation), read_trace(arguments.code)
+    small = Scenario(find_profile("llama-3.1-8b:tp1"), Objectives(ttft_ms=200, tpot_ms=25))
+    large = Scenario(find_profile("llama-3.1-70b:tp4"), Objectives(ttft_ms=500, tpot_ms=50))
+    patient = replace(small, objectives=Objectives(ttft_ms=500, tpot_ms=25))
+    grammar = Scenario(find_profile("qwen3-1.7b:tp1"), Objectives(total_ms=1000))
+    cases = {
+        "conversation, 8B": (small, conversation),
+        "conversation, 70B TP4": (large, conversation),
+        "two replicas at half speed": (replace(small, slow_replicas=2), conversation),
+        "four gateways": (replace(small, gateways=4), conversation),
+        "code, Poisson": (small, with_poisson_arrivals(code)),
+        "code, its own bursts": (small, code),
+        "Mooncake": (patient, read_trace(arguments.mooncake)),
+        "grammar, 1.7B": (grammar, synthetic("grammar", 30_000)),
+    }
+    with ProcessPoolExecutor() as processes:
+        found = {
+            name: [
+                processes.submit(find_capacity, replace(scenario, policy=each), requests)
+                for each in POLICIES
+            ]
+            for name, (scenario, requests) in cases.items()
+        }
+        print(f"{'':28}", *(f"{each:>14}" for each in POLICIES))
+        for name, futures in found.items():
+            base, *others = (each.result() for each in futures)
+            print(
+                f"{name:28} {base:12.1f}/s",
+                *(f"{each / base:14.3f}" for each in others),
+                flush=True,
+            )
+
+    limit = found["conversation, 8B"][0].result()
+    runs = {
+        each: {
+            x: simulate(replace(small, policy=each), at_rate(conversation, x * limit))
+            for x in (0.8, 1, 1.1, 1.2, 1.3, 1.5)
+        }
+        for each in POLICIES
+    }
+    for name, results in runs.items():
+        at_limit, overloaded = results[1].summary(), results[1.5].summary()
+        print(
+            f"{name:14} at the limit: P99 first token {at_limit['first_token_ms']['p99']:.0f} ms,",
+            f"P99 gap {at_limit['token_gap_ms']['p99']:.1f} ms, worst gap {at_limit['token_gap_ms']['max']:.0f} ms;",
+            f"at 1.5 times: {overloaded['within_objectives']:.1%} within objectives,",
+            f"longest wait {overloaded['first_token_ms']['max'] / 1000:.1f} s",
+        )
+    if arguments.plots:
+        curves = {
+            name: [each.summary() for each in results.values()] for name, results in runs.items()
+        }
+        title = "Simulated: Azure conversation trace on eight H100s, Llama 8B"
+        (arguments.plots / "capacity.svg").write_text(attainment_plot(curves, title))
+        gaps = tail_plots({name: results[1] for name, results in runs.items()})[1]
+        (arguments.plots / "gaps.svg").write_text(gaps)
+
+
+if __name__ == "__main__":
+    main()

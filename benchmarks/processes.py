@@ -1,0 +1,35 @@
+"""Starting the servers that a benchmark measures, on loopback, and stopping them."""
+
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def running(
+    command: Sequence[str | Path], port: int | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """With a `port` it is waited for, and silenced. Without, its output is the caller's to read."""
+    output = subprocess.DEVNULL if port else subprocess.PIPE
+    with subprocess.Popen(command, stdout=output, stderr=output if port else None) as process:
+        try:
+            while port and not _listens(port):
+                if process.poll() is not None:
+                    raise SystemExit(f"{command[0]} ended with status {process.returncode}")
+                time.sleep(0.1)
+            yield process
+        finally:
+            process.kill()
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

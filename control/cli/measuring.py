@@ -1,0 +1,124 @@
+"""The commands that simulate a fleet, and that load a real one."""
+
+import sys
+from typing import Any
+
+import click
+
+from headrace.control.cli.options import (
+    ABOVE_ZERO,
+    PATH,
+    POSITIVE,
+    json_option,
+    objective_options,
+    together,
+)
+from headrace.core.names import ENSEMBLE, POLICY_NAMES
+
+_COUNT = click.IntRange(min=0)
+_FLEET_SIZE = click.IntRange(1, 10_000)
+
+workload_options = together(
+    click.option("--trace", type=PATH, metavar="FILE", help="Times and token counts to replay."),
+    click.option("--workload", type=click.Choice(["grammar", "search", "daily"]), help="Or these."),
+    click.option("--poisson", is_flag=True, help="Replace the trace's times with random ones."),
+    click.option("--seed", type=int, default=0),
+)
+amount_options = together(
+    click.option("--rate", type=ABOVE_ZERO, metavar="RPS", help="[default: the trace's own]"),
+    click.option("--requests", "count", type=click.IntRange(2, 2_000_000), metavar="N"),
+)
+target_options = together(
+    click.option("--address", default="127.0.0.1:8001", show_default=True, help="Triton's gRPC."),
+    click.option("--openai", metavar="URL", help="Or an OpenAI-compatible server, ending in /v1."),
+    click.option("--key-env", metavar="NAME", help="The variable that holds its API key."),
+    click.option("-m", "--model", default=ENSEMBLE, show_default=True),
+    click.option("--prompts", type=PATH, metavar="FILE", help="Real texts, in place of a trace."),
+    click.option(
+        "--max-tokens", type=POSITIVE, default=128, help="With --prompts.  [default: 128]"
+    ),
+    click.option(
+        "--exact-lengths/--no-exact-lengths",
+        default=True,
+        help="Send min_tokens, so that answers are as long as the trace says.",
+    ),
+    click.option("--timeout-s", type=ABOVE_ZERO, default=600, metavar="S", help="[default: 600]"),
+    click.option("--profile", metavar="NAME", help="Allow long prompts their time to prefill."),
+)
+html_option = click.option("--html", type=PATH, metavar="FILE", help="Write a page with plots.")
+
+
+@click.command()
+@workload_options
+@amount_options
+@click.option(
+    "--profile", default="llama-3.1-8b:tp1", show_default=True, help="MODEL:tpN[:bf16], or a file."
+)
+@click.option("--replicas", type=_FLEET_SIZE, default=8, metavar="N", help="[default: 8]")
+@objective_options
+@click.option(
+    "--policy", "policies", type=click.Choice(POLICY_NAMES), multiple=True, help="[default: all]"
+)
+@click.option("--find-capacity", is_flag=True, help="The highest rate with 99% within objectives.")
+@click.option("--gateways", type=click.IntRange(1, 100), default=1, metavar="N")
+@click.option("--slow-replicas", type=_COUNT, default=0, metavar="N", help="At half speed.")
+@click.option("--failing-replicas", type=_COUNT, default=0, metavar="N", help="Down for a third.")
+@click.option("--scrape-delay-ms", type=_COUNT, default=100, metavar="MS", help="[default: 100]")
+@click.option("--stream/--no-stream", "streams", default=True)
+@html_option
+@json_option
+def simulate(**options: Any) -> None:
+    """Replay a workload on simulated H100s, through the gateway's own policies."""
+    from headrace.control.commands.simulate import simulate
+
+    simulate(**options)
+
+
+@click.command()
+@target_options
+@workload_options
+@amount_options
+@objective_options
+@html_option
+@json_option
+def load(**options: Any) -> None:
+    """Send a workload to a running server, on time whether or not it keeps up."""
+    from headrace.control.commands.load import load
+
+    sys.exit(0 if load(**options) else 1)
+
+
+@click.command()
+@target_options
+@workload_options
+@objective_options
+@click.option("--start-rate", type=ABOVE_ZERO, default=1, metavar="RPS", help="[default: 1]")
+@click.option("--max-rate", type=ABOVE_ZERO, default=10_000, metavar="RPS")
+@click.option(
+    "--step-s", type=click.FloatRange(0.1, 3600), default=30, metavar="S", help="[default: 30]"
+)
+@click.option(
+    "--availability",
+    type=click.FloatRange(0, 1),
+    default=0.9999,
+    metavar="SHARE",
+    help="[default: 0.9999]",
+)
+@click.option(
+    "--replicas", type=_FLEET_SIZE, default=1, metavar="N", help="How many are behind it."
+)
+@click.option("--require", type=ABOVE_ZERO, metavar="RPS", help="Fail below this rate.")
+@click.option("--save-profile", type=PATH, metavar="FILE", help="Measure step times, for simulate.")
+@click.option(
+    "--kv-cache-tokens", type=POSITIVE, default=500_000, metavar="N", help="For that profile."
+)
+@html_option
+@json_option
+def ramp(**options: Any) -> None:
+    """Raise the load in steps, to find the highest rate that holds the objectives."""
+    from headrace.control.commands.ramp import ramp
+
+    sys.exit(0 if ramp(**options) else 1)
+
+
+COMMANDS = [simulate, load, ramp]

@@ -1,0 +1,109 @@
+"""`headrace load`"""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from headrace.control.reports.pages import print_table, write_page
+from headrace.control.reports.plots import line_plot
+from headrace.control.reports.runs import side_by_side, tail_plots
+from headrace.control.terminal import notes, print_json, printable
+from headrace.control.traffic.choice import choose_requests, choose_standard
+from headrace.control.traffic.generator import Run, generate_load
+from headrace.control.traffic.targets import OpenAiTarget, Target, TritonTarget
+from headrace.control.traffic.workloads import at_rate, rate_of
+from headrace.core.errors import ConfigError
+
+_SYNTHETIC_REQUESTS = 100
+_TIMELINE_POINTS = 60
+
+
+def load(
+    trace: Path | None,
+    workload: str | None,
+    prompts: Path | None,
+    max_tokens: int,
+    count: int | None,
+    rate: float | None,
+    seed: int,
+    html: Path | None,
+    *,
+    poisson: bool,
+    as_json: bool,
+    **options: Any,
+) -> bool:
+    """Say whether any request was answered."""
+    standard = choose_standard(
+        *(options.pop(key) for key in ("profile", "ttft_ms", "tpot_ms", "total_ms"))
+    )
+    count = count or (0 if trace else _SYNTHETIC_REQUESTS)
+    requests = choose_requests(
+        trace, workload, count, poisson=poisson, seed=seed, prompts=prompts, max_tokens=max_tokens
+    )
+    requests = at_rate(requests, rate or rate_of(requests))
+
+    async def send() -> Run:
+        async with open_target(**options) as target:
+            return await generate_load(target, requests, standard)
+
+    with notes.status(f"sending {len(requests)} requests over {requests[-1].at_s:.0f} s"):
+        run = uvloop.run(send())
+    summary = run.summary()
+    rows = side_by_side({options["model"]: summary})
+    if html:
+        plots = [_timeline(run), *tail_plots({options["model"]: run.results})]
+        write_page(html, "Load test", " ".join(["Measured.", *remarks(run)]), rows, plots)
+    if as_json:
+        print_json(summary)
+    else:
+        print_table(rows)
+    for remark in remarks(run):
+        notes.print(printable(remark), style="yellow")
+    return bool(summary["availability"])
+
+
+@asynccontextmanager
+async def open_target(
+    address: str,
+    openai: str | None,
+    key_env: str | None,
+    model: str,
+    timeout_s: float,
+    *,
+    exact_lengths: bool,
+) -> AsyncIterator[Target]:
+    if key_env and not (openai and os.environ.get(key_env)):
+        raise ConfigError(f"--key-env goes with --openai, and {key_env} must be set")
+    target: Target
+    if openai:
+        target = OpenAiTarget(
+            openai, os.environ.get(key_env or ""), model, timeout_s, exact=exact_lengths
+        )
+    else:
+        target = TritonTarget(address, model, timeout_s, exact=exact_lengths)
+    try:
+        yield target
+    finally:
+        await target.close()
+
+
+def remarks(run: Run) -> list[str]:
+    found = [f"The first error was {run.first_error}"] if run.first_error else []
+    if run.was_bottleneck:
+        found.append(
+            f"The generator could not keep up (P99 {run.send_lag_p99_s * 1000:.0f} ms late, "
+            f"{run.cpu_share:.0%} of a core), so these times are partly its own. Run several."
+        )
+    return found
+
+
+def _timeline(run: Run) -> str:
+    answered = sorted((each.sent_s, each.first_s) for each in run.results.outcomes if each.first_s)
+    size = -(-len(answered) // _TIMELINE_POINTS) or 1
+    groups = [answered[start : start + size] for start in range(0, len(answered), size)]
+    worst = [(group[0][0], max(first_s for _, first_s in group) * 1000) for group in groups]
+    return line_plot("Slowest first token through the run", "s", "ms", {"first token": worst})

@@ -1,0 +1,1 @@
+"""Models of replicas and gateways, for trying policies and sizes without GPUs."""

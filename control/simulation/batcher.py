@@ -1,0 +1,122 @@
+"""A model of one replica's continuous batching. It keeps no clock: `plan` says how long a step is.
+
+Requests run first come, first served. Prompts are computed in chunks, less whatever an LRU cache
+holds of them, and a request starts only when the cache has room for all of its answer.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.control.simulation.profiles import Profile
+from headrace.control.traffic.workloads import Request
+from headrace.scheduler.policy.jobs import BLOCK_TOKENS
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: Request
+    owner: Any = None
+    computed: int = 0
+    first_step: int = 0
+
+
+class Batcher:
+    def __init__(self, profile: Profile, max_sequences: int = 256, max_tokens: int = 8192) -> None:
+        self.profile = profile
+        self.max_sequences = max_sequences
+        self.steps = 0
+        self.reserved_tokens = 0
+        self.waiting: deque[Sequence] = deque()
+        self.prefilling: deque[Sequence] = deque()
+        self.decoding: dict[Sequence, None] = {}
+        self._max_tokens = max_tokens
+        self._kv_tokens = 0
+        self._ending: dict[int, list[Sequence]] = defaultdict(list)
+        self._cached: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def active(self) -> int:
+        return len(self.waiting) + len(self.prefilling) + len(self.decoding)
+
+    def generated(self, sequence: Sequence) -> int:
+        return self.steps - sequence.first_step + 1
+
+    def plan(self) -> float:
+        """Begin a step, and give its length in seconds."""
+        profile, decoding = self.profile, len(self.decoding)
+        decode_ms = (
+            profile.ms_per_decoding_sequence * decoding + profile.ms_per_kv_token * self._kv_tokens
+        )
+        length_s = (profile.base_ms + decode_ms) / 1000
+        budget, index = self._max_tokens - decoding, 0
+        while budget > 0 and (index < len(self.prefilling) or (self.waiting and self._admit())):
+            sequence = self.prefilling[index]
+            end = min(sequence.request.prompt_tokens, sequence.computed + budget)
+            length_s += profile.prefill_s(sequence.computed, end)
+            budget -= end - sequence.computed
+            sequence.computed, index = end, index + 1
+        return length_s
+
+    def finish(self) -> tuple[list[Sequence], list[Sequence]]:
+        """End the step. Give the sequences that got their first token, and those that ended."""
+        self.steps += 1
+        self._kv_tokens += len(self.decoding)
+        started = []
+        while (
+            self.prefilling
+            and self.prefilling[0].computed == self.prefilling[0].request.prompt_tokens
+        ):
+            started.append(sequence := self.prefilling.popleft())
+            sequence.first_step = self.steps
+            self.decoding[sequence] = None
+            self._kv_tokens += sequence.computed + 1
+            self._ending[self.steps + sequence.request.output_tokens - 1].append(sequence)
+            self._remember(sequence.request)
+        ended = [each for each in self._ending.pop(self.steps, ()) if each in self.decoding]
+        for sequence in ended:
+            self.remove(sequence)
+        return started, ended
+
+    def uneventful(self) -> bool:
+        """Whether the step under way only adds a token to each answer, and so does the next."""
+        return not (self.waiting or self.prefilling or self.steps + 1 in self._ending) and bool(
+            self.decoding
+        )
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.decoding:
+            del self.decoding[sequence]
+            self._kv_tokens -= sequence.computed + self.generated(sequence)
+        elif sequence in self.prefilling:
+            self.prefilling.remove(sequence)
+        else:
+            if sequence in self.waiting:
+                self.waiting.remove(sequence)
+            return
+        self.reserved_tokens -= sequence.request.prompt_tokens + sequence.request.output_tokens
+
+    def _admit(self) -> bool:
+        request = self.waiting[0].request
+        needed = request.prompt_tokens + request.output_tokens
+        if len(self.prefilling) + len(self.decoding) >= self.max_sequences:
+            return False
+        if self.reserved_tokens and self.reserved_tokens + needed > self.profile.kv_capacity_tokens:
+            return False
+        self.reserved_tokens += needed
+        self.prefilling.append(sequence := self.waiting.popleft())
+        for key in request.prefix:
+            if key not in self._cached:
+                break
+            sequence.computed += BLOCK_TOKENS
+        return True
+
+    def _remember(self, request: Request) -> None:
+        for key in reversed(request.prefix):  # so that a prefix's end is evicted before its start
+            self._cached[key] = None
+            self._cached.move_to_end(key)
+        spare = (
+            max(0, self.profile.kv_capacity_tokens - self.reserved_tokens) + request.prompt_tokens
+        )
+        while len(self._cached) * BLOCK_TOKENS > spare:
+            self._cached.popitem(last=False)

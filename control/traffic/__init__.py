@@ -1,0 +1,1 @@
+"""Workloads, load tests, and their results."""

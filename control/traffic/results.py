@@ -1,0 +1,103 @@
+"""What became of each request of a run, simulated or real, and the run's summary."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace.core.config.schema import Objectives
+from headrace.scheduler.policy.objectives import Timing
+
+PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+
+Spread = dict[str, float] | None
+
+
+@dataclass(slots=True)
+class Outcome:
+    """`sent_s` is when it should have been sent, and the other times are from then."""
+
+    sent_s: float
+    prompt_tokens: int
+    first_s: float | None = None
+    total_s: float = 0.0
+    output_tokens: int = 0
+    error: str | None = None
+    met: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Standard:
+    objectives: Objectives
+    idle_prefill_s: Callable[[int], float] = lambda _: 0.0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.objectives.model_dump(exclude_none=True)
+
+    def is_met(self, outcome: Outcome) -> bool:
+        timing = Timing(True, outcome.first_s, outcome.total_s, outcome.output_tokens)
+        return timing.meets(self.objectives, self.idle_prefill_s(outcome.prompt_tokens))
+
+
+class Results:
+    def __init__(self, standard: Standard) -> None:
+        self.outcomes: list[Outcome] = []
+        self.misses = 0
+        self._standard = standard
+        self._gaps_s, self._gap_counts = array("f"), array("I")
+
+    def add(self, outcome: Outcome, error: str | None = None) -> None:
+        outcome.error = error
+        outcome.met = error is None and self._standard.is_met(outcome)
+        self.misses += not outcome.met
+        self.outcomes.append(outcome)
+
+    def add_gap(self, gap_s: float, count: int = 1) -> None:
+        """Between one token and the next, in `count` streams."""
+        if count:
+            self._gaps_s.append(gap_s)
+            self._gap_counts.append(count)
+
+    def gaps_ms(self, shares: Sequence[float]) -> list[float]:
+        if not self._gaps_s:
+            return []
+        gaps, weights = np.array(self._gaps_s, float), np.array(self._gap_counts, float)
+        order = gaps.argsort()
+        reached = weights[order].cumsum()
+        at = np.searchsorted(reached, np.array(shares) * reached[-1]).clip(max=len(gaps) - 1)
+        return [*map(float, gaps[order][at] * 1000)]
+
+    def summary(self) -> dict[str, Any]:
+        answered = [each for each in self.outcomes if each.error is None]
+        streamed = [(each, each.first_s) for each in answered if each.first_s is not None]
+        sent = [each.sent_s for each in self.outcomes]
+        span_s = max(each.sent_s + each.total_s for each in self.outcomes) - min(sent)
+        speeds = [
+            (each.output_tokens - 1) / (each.total_s - first_s)
+            for each, first_s in streamed
+            if each.output_tokens > 1 and each.total_s > first_s
+        ]
+        gaps = self.gaps_ms(list(PERCENTILES.values()))
+        return {
+            "requests": len(self.outcomes),
+            "rate_rps": (len(sent) - 1) / (max(sent) - min(sent) or 1),
+            "within_objectives": 1 - self.misses / len(self.outcomes),
+            "availability": len(answered) / len(self.outcomes),
+            "errors": dict(Counter(each.error for each in self.outcomes if each.error)),
+            "first_token_ms": _spread([first_s * 1000 for _, first_s in streamed]),
+            "token_gap_ms": dict(zip(PERCENTILES, gaps, strict=True)) if gaps else None,
+            "total_ms": _spread([each.total_s * 1000 for each in answered]),
+            "tokens_per_s_per_user": float(np.median(speeds)) if speeds else None,
+            "output_tokens_per_s": sum(each.output_tokens for each in answered) / (span_s or 1),
+            "concurrency": sum(each.total_s for each in answered) / (max(sent) - min(sent) or 1),
+        }
+
+
+def _spread(values: list[float]) -> Spread:
+    if not values:
+        return None
+    return {name: float(np.quantile(values, share)) for name, share in PERCENTILES.items()}

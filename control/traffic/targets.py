@@ -1,0 +1,132 @@
+"""The servers that a load test can call. Each streams one answer, and says how long it was."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from random import Random
+from typing import Any, Protocol
+
+import aiohttp
+
+from headrace.control.traffic.workloads import Request
+from headrace.core.contracts.text import INPUTS
+from headrace.core.errors import RequestError
+from headrace.scheduler import wire
+from headrace.scheduler.policy.jobs import BLOCK_TOKENS
+from headrace.scheduler.upstreams.triton import TritonUpstream
+
+# Each is one token, with the space before it, in every common tokenizer.
+_WORDS = "the of and to in is that it for on with as was at by an be this from or".split()  # noqa: SIM905
+
+
+class Failed(Exception):
+    """Its arguments are a short class of error, by which failures are counted, and the detail."""
+
+
+class Target(Protocol):
+    async def ask(self, prompt: str, request: Request, on_text: Callable[[], None]) -> int | None:
+        """The answer's length in tokens, if the server says."""
+
+    async def close(self) -> None: ...
+
+
+def prompt_for(request: Request, source: Random) -> str:
+    """Its own text, or as many words as it has tokens. Blocks with one id have the same words."""
+    if request.text is not None:
+        return request.text
+    words = [word for key in request.prefix for word in Random(key).choices(_WORDS, k=BLOCK_TOKENS)]
+    return " ".join(words + source.choices(_WORDS, k=request.prompt_tokens - len(words)))
+
+
+class TritonTarget:
+    def __init__(self, address: str, model: str, timeout_s: float, *, exact: bool) -> None:
+        self._upstream = TritonUpstream(address)
+        self._model = model
+        self._timeout_s = timeout_s
+        self._exact = exact
+
+    async def ask(self, prompt: str, request: Request, on_text: Callable[[], None]) -> int | None:
+        values = {
+            "text_input": prompt.encode(),
+            "max_tokens": request.output_tokens,
+            "stream": True,
+        }
+        if self._exact and request.text is None:
+            values["min_tokens"] = request.output_tokens
+        message = wire.new_request(self._model, [INPUTS[name].of(x) for name, x in values.items()])
+        responses = self._upstream.stream(
+            message.SerializeToString(), time.monotonic() + self._timeout_s
+        )
+        tokens = None
+        try:
+            async with aclosing(responses):
+                async for _, response in responses:
+                    outputs = wire.read_outputs(response)
+                    if "text_output" in outputs and any(outputs["text_output"].values):
+                        on_text()
+                    if "finish_reason" in outputs and "num_output_tokens" in outputs:
+                        tokens = outputs["num_output_tokens"].values[0]
+        except RequestError as error:
+            raise Failed(error.code.name, str(error)) from None
+        return tokens
+
+    async def close(self) -> None:
+        await self._upstream.close()
+
+
+class OpenAiTarget:
+    def __init__(
+        self, url: str, key: str | None, model: str, timeout_s: float, *, exact: bool
+    ) -> None:
+        self._url = f"{url.rstrip('/')}/chat/completions"
+        self._model = model
+        self._exact = exact
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=aiohttp.ClientTimeout(total=timeout_s),
+        )
+
+    async def ask(self, prompt: str, request: Request, on_text: Callable[[], None]) -> int | None:
+        body = {
+            "model": self._model,
+            "messages": [{"role": "user", "content": prompt}],
+            "max_tokens": request.output_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if self._exact and request.text is None:
+            body["min_tokens"] = request.output_tokens
+        try:
+            async with self._session.post(self._url, json=body, allow_redirects=False) as response:
+                if response.status != 200:
+                    raise Failed(
+                        f"HTTP {response.status}",
+                        (await response.content.read(300)).decode(errors="replace"),
+                    )
+                return await _read_events(response, on_text)
+        except (aiohttp.ClientError, TimeoutError, ValueError, AttributeError) as error:
+            raise Failed(type(error).__name__, str(error)) from None
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+async def _read_events(response: aiohttp.ClientResponse, on_text: Callable[[], None]) -> int | None:
+    tokens, finished = None, False
+    async for line in response.content:
+        if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+            continue
+        event: dict[str, Any] = json.loads(line[5:])
+        if event.get("error"):
+            raise Failed("error event", str(event["error"]))
+        for choice in event.get("choices") or ():
+            finished = finished or bool(choice.get("finish_reason"))
+            if choice.get("delta", {}).get("content"):
+                on_text()
+        tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+    if not finished:
+        raise Failed("cut short", "the stream ended with no finish_reason")
+    return tokens

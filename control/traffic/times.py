@@ -1,0 +1,49 @@
+"""A trace's times, however they are spelled."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from dateutil import parser
+
+from headrace.core.tables import Row
+
+_NUMBER = re.compile(r"\d+([.,]\d*)?(e[+-]?\d{1,2})?", re.I)
+_NUMERIC_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2,4}\b")
+_EPOCH_MS = 1e11  # as seconds it would be the year 5138
+
+
+def read_times(rows: Sequence[Row], *, in_ms: bool) -> list[float]:
+    day_first = _puts_day_first(rows)
+    times = []
+    for row in rows:
+        text = row.text("timestamp")
+        if _NUMBER.fullmatch(text):
+            number = float(text.replace(",", "."))
+            times.append(number / 1000 if in_ms or number > _EPOCH_MS else number)
+        else:
+            moment = _moment(row, text, day_first=day_first)
+            times.append((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+    return times
+
+
+def _moment(row: Row, text: str, *, day_first: bool) -> datetime:
+    try:
+        return datetime.fromisoformat(text)  # fifty times quicker, and nearly always enough
+    except ValueError:
+        pass
+    try:
+        parsed: datetime = parser.parse(text, dayfirst=day_first)
+    except (ValueError, OverflowError):
+        problem = "it must be seconds, or a time such as 2026-01-31 18:17:03.97"
+        raise row.wrong(f"the timestamp is {text[:40]!r}; {problem}") from None
+    return parsed
+
+
+def _puts_day_first(rows: Sequence[Row]) -> bool:
+    """Only gaps matter, so the order is in doubt only where a trace has several such dates."""
+    found = (_NUMERIC_DATE.match(row.text("timestamp")) for row in rows)
+    dates = {(int(each[1]), int(each[2])) for each in found if each}
+    if len(dates) > 1 and all(max(date) <= 12 for date in dates):
+        raise rows[0].wrong("it is not clear whether day or month comes first; write 2026-01-31")
+    return any(first > 12 for first, _ in dates)

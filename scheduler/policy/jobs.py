@@ -1,0 +1,41 @@
+"""A request as the policies see it: sizes and times, and no text."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.core.config.schema import Objectives
+from headrace.core.names import Priority
+
+BLOCK_TOKENS = 512
+"""Prefixes are tracked in blocks this long. A shorter one saves too little to steer by."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    arrived_s: float
+    prompt_tokens: int
+    max_tokens: int = 1 << 30
+    streams: bool = True
+    prefix: Sequence[int] = ()
+    """For each whole block of the prompt, a hash of everything up to its end."""
+    objectives: Objectives | None = None
+    kind: str = ""
+    """Jobs of one kind, such as an intent's, have answers of like lengths."""
+    tenant: str = ""
+    priority: Priority = "interactive"
+    deadline_s: float = math.inf
+    late: bool = False
+    """It can no longer meet its objectives."""
+    owner: Any = None
+    """Whatever the caller needs to find its request again."""
+
+
+def prefix_hashes(tokens: Sequence[int]) -> list[int]:
+    """A collision costs a poor placement and no more, so Python's own hash will do."""
+    hashes = [0]
+    for end in range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
+        hashes.append(hash((hashes[-1], array("i", tokens[end - BLOCK_TOKENS : end]).tobytes())))
+    return hashes[1:]

@@ -1,0 +1,68 @@
+"""One request's load on one replica."""
+
+import math
+from collections.abc import Callable
+
+from headrace.scheduler.policy.costs import Lengths
+from headrace.scheduler.policy.jobs import Job
+from headrace.scheduler.policy.load import ModelLoad
+from headrace.scheduler.policy.objectives import first_token_due_s
+from headrace.scheduler.policy.pace import Answer
+
+
+class Lease:
+    __slots__ = ("_kv_tokens", "_on_release", "_prefill_tokens", "answer", "load")
+
+    def __init__(
+        self,
+        load: ModelLoad,
+        job: Job,
+        lengths: Lengths,
+        now_s: float,
+        on_release: Callable[[ModelLoad], None],
+    ) -> None:
+        self.load = load
+        self._on_release: Callable[[ModelLoad], None] | None = on_release
+        cached = load.cached_tokens(job.prefix) if job.prefix else 0
+        self._prefill_tokens = job.prompt_tokens - cached
+        self._kv_tokens = job.prompt_tokens + min(job.max_tokens, lengths.long)
+        load.requests += 1
+        load.peak_requests = max(load.peak_requests, load.requests)
+        load.kv_tokens += self._kv_tokens
+        load.replica.requests += 1
+        load.replica.prefill_tokens += self._prefill_tokens
+
+        first_s = each_s = total_s = math.inf
+        if (objectives := job.objectives) and not job.late and job.priority != "background":
+            first_s = first_token_due_s(job, load.pace.costs, lengths)
+            each_s, total_s = objectives.per_token_s, job.arrived_s + objectives.total_s
+        self.answer = Answer(
+            job.streams, now_s, cached, job.prompt_tokens, first_s, each_s, total_s, lengths
+        )
+        load.pace.send(self.answer, now_s)
+
+    def progress(self, tokens: int, now_s: float) -> None:
+        """The answer has had `tokens` in all."""
+        if self._prefill_tokens:
+            self._prefilled()
+        if self.answer.streams:
+            self.load.pace.progress(self.answer, tokens, now_s)
+
+    def release(self, now_s: float, tokens: int | None = None) -> None:
+        """Give `tokens` only for an answer that is whole. A second release does nothing."""
+        if (on_release := self._on_release) is None:
+            return
+        self._on_release = None
+        self._prefilled()
+        load = self.load
+        load.requests -= 1
+        load.kv_tokens -= self._kv_tokens
+        load.replica.requests -= 1
+        load.pace.end(self.answer, tokens, now_s)
+        if tokens:
+            self.answer.lengths.saw(tokens)
+        on_release(load)
+
+    def _prefilled(self) -> None:
+        self.load.replica.prefill_tokens -= self._prefill_tokens
+        self._prefill_tokens = 0

@@ -1,0 +1,199 @@
+"""Where one engine's answers stand against their objectives.
+
+An engine gives every running answer one token a step. So one stream, the witness, is watched,
+and its tokens count the steps for all. Answers that do not stream are taken to begin when their
+prefill should have ended; with no witness, steps are counted from the clock.
+
+An answer's slack is how late its next token could come, if that token were its last. It starts
+at six tokens' time, and grows with each step that is quicker than the objective.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from headrace.scheduler.policy.costs import Costs, Lengths
+from headrace.scheduler.policy.objectives import FIRST_SLACK_TOKENS, GRACE_TOKENS
+
+_MIN_GAIN = 0.1  # of the objective: what a stream is assumed to win back in a step, at least
+
+
+@dataclass(slots=True, eq=False)
+class Answer:
+    streams: bool
+    sent_s: float
+    cached_tokens: int
+    prompt_tokens: int
+    first_due_s: float
+    per_token_s: float
+    """Its objective. Infinite if it has none, or has missed it already."""
+    total_due_s: float
+    lengths: Lengths
+    prefill_s: float = 0.0
+    first_step: float = math.inf
+    """The engine's count of steps at its first token."""
+    origin_s: float = math.inf
+    """Its next token is due at this, plus `per_token_s` for each of the engine's steps."""
+
+
+@dataclass(slots=True)
+class _Burst:
+    """A time in which some prompt of ours was always prefilling. Each is one sample of its cost."""
+
+    started_s: float
+    started_step: float
+    tokens: int = 0
+    squares: int = 0
+    whole: bool = True
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.costs = Costs()
+        self.prefilling: deque[Answer] = deque()
+        self.running: dict[Answer, None] = {}
+        self.witness: Answer | None = None
+        self.steps = 0.0
+        self.stepped_s = 0.0
+        self.prefilled_s = 0.0
+        """When all that we have sent should have had its first token."""
+        self.due_s = math.inf
+        """When the next token is due, for the answer with the least slack."""
+        self.first_due_s = math.inf
+        """The earliest first-token deadline among those that are prefilling."""
+        self.guess_s = math.inf
+        """When `guess` next has something to do."""
+        self._tightest: Answer | None = None
+        self._prefill_in_step = False
+        self._burst = _Burst(0.0, 0.0)
+
+    def send(self, answer: Answer, now_s: float) -> None:
+        if self.guess_s <= now_s:
+            self.guess(now_s)
+        costs = self.costs
+        answer.prefill_s = costs.prefill_s(answer.cached_tokens, answer.prompt_tokens)
+        if not self.prefilling:
+            # It waits for the rest of the step under way, and then takes one of its own.
+            steps = 1.5 if self.running else 1
+            self.prefilled_s = now_s + steps * costs.step_s
+            self._burst = _Burst(now_s, self.steps)
+            if not self.running:
+                self.stepped_s = now_s
+        self.prefilled_s = max(self.prefilled_s, now_s) + answer.prefill_s
+        self.prefilling.append(answer)
+        self.first_due_s = min(self.first_due_s, answer.first_due_s)
+        self._prefill_in_step = True
+        if not answer.streams:
+            answer.origin_s = self.prefilled_s
+            self.guess_s = min(self.guess_s, self.prefilled_s)
+
+    def progress(self, answer: Answer, tokens: int, now_s: float) -> None:
+        """A stream has had `tokens` in all. Only its first, and the witness's, need telling."""
+        if answer is self.witness:
+            self._step_to(answer.first_step + tokens - 1, now_s)
+        elif answer.first_step == math.inf:
+            self._first_token(answer, now_s)
+
+    def guess(self, now_s: float) -> None:
+        """Move on whatever no stream shows."""
+        if self.witness is None and self.running:
+            self.steps += (now_s - self.stepped_s) / self.costs.step_s
+            self.stepped_s = now_s
+        while self.prefilling and not self.prefilling[0].streams:
+            if self.prefilling[0].origin_s > now_s:
+                break
+            self._begin(self.prefilling[0], now_s)
+        self._refresh()
+        unseen = self.prefilling or (self.running and self.witness is None)
+        self.guess_s = now_s + self.costs.step_s if unseen else math.inf
+
+    def end(self, answer: Answer, tokens: int | None, now_s: float) -> None:
+        """`tokens` is None for an answer that failed or was abandoned, which teaches nothing."""
+        if answer in self.running:
+            del self.running[answer]
+        else:
+            self._leave_prefill(answer, now_s)
+            self._burst.whole = False
+        if tokens and not answer.streams and self.witness is None:
+            self.costs.saw_steps(1, (now_s - answer.sent_s) / (tokens + 1))
+        if answer is self.witness:
+            self.witness = next((each for each in reversed(self.running) if each.streams), None)
+            if self.witness is None and self.running:
+                self.guess_s = now_s
+        if answer is self._tightest:
+            self._tightest = min(self.running, key=self._due_s, default=None)
+            self._refresh()
+
+    def harm(self, start_s: float, delay_s: float) -> float:
+        """How many answers should miss their objective, if the step at `start_s` were delayed.
+
+        One that falls behind misses only if it ends before it has caught up.
+        """
+        steps, step_s, total = self.steps, self.costs.step_s, 0.0
+        for answer in self.running:
+            behind_s = start_s + delay_s - answer.origin_s - answer.per_token_s * steps
+            if behind_s > 0:
+                # Others' prefill will take half of what the quick steps win.
+                gain_s = max((answer.per_token_s - step_s) / 2, answer.per_token_s * _MIN_GAIN)
+                reached = steps - answer.first_step + 1
+                before, after = max(0.0, behind_s - delay_s) / gain_s, behind_s / gain_s
+                total += answer.lengths.chance_of_ending(
+                    reached, reached + before, reached + after + 1
+                )
+        return total
+
+    def _step_to(self, steps: float, now_s: float) -> None:
+        count = int(steps - self.steps)
+        if count <= 0:
+            return
+        if not self._prefill_in_step:
+            self.costs.saw_steps(count, now_s - self.stepped_s)
+        self._prefill_in_step = bool(self.prefilling)
+        self.steps, self.stepped_s = steps, now_s
+        if tightest := self._tightest:
+            self.due_s = tightest.origin_s + tightest.per_token_s * steps
+
+    def _first_token(self, answer: Answer, now_s: float) -> None:
+        if self.witness is None:
+            self.witness, self.stepped_s = answer, now_s
+        self._begin(answer, now_s)
+        self._refresh()
+        self._prefill_in_step = bool(self.prefilling)
+        if not self.prefilling and (burst := self._burst).whole:
+            # It began, on average, half way through a step.
+            decoding_s = max(1.0, self.steps - burst.started_step - 0.5) * self.costs.step_s
+            self.costs.saw_prefill(
+                burst.tokens, burst.squares, now_s - burst.started_s - decoding_s
+            )
+
+    def _begin(self, answer: Answer, now_s: float) -> None:
+        self._leave_prefill(answer, now_s)
+        self._burst.tokens += answer.prompt_tokens - answer.cached_tokens
+        self._burst.squares += answer.prompt_tokens**2 - answer.cached_tokens**2
+        self.running[answer] = None
+        answer.first_step = self.steps
+        if answer.total_due_s < math.inf:
+            allowed_s = (answer.total_due_s - now_s) / (answer.lengths.long + GRACE_TOKENS)
+            answer.per_token_s = min(answer.per_token_s, allowed_s)
+        missed = answer.streams and now_s > answer.first_due_s
+        if missed or not self.costs.best_step_s < answer.per_token_s < math.inf:
+            answer.origin_s, answer.per_token_s = math.inf, 0.0  # no pacing can help it
+            return
+        answer.origin_s = now_s + answer.per_token_s * (FIRST_SLACK_TOKENS - self.steps)
+        if not answer.streams and now_s < answer.first_due_s < answer.total_due_s == math.inf:
+            answer.origin_s += answer.first_due_s - now_s  # only its end is seen
+        if self._tightest is None or self._due_s(answer) < self._due_s(self._tightest):
+            self._tightest = answer
+
+    def _leave_prefill(self, answer: Answer, now_s: float) -> None:
+        self.prefilling.remove(answer)
+        self.first_due_s, self.prefilled_s = math.inf, now_s + self.costs.step_s
+        for each in self.prefilling:
+            self.prefilled_s += each.prefill_s
+            self.first_due_s = min(self.first_due_s, each.first_due_s)
+
+    def _refresh(self) -> None:
+        self.due_s = self._due_s(self._tightest) if self._tightest else math.inf
+
+    def _due_s(self, answer: Answer) -> float:
+        return answer.origin_s + answer.per_token_s * self.steps

@@ -1,0 +1,163 @@
+"""One model's requests, from their arrival to a lease on a replica or a refusal.
+
+The gateway and the simulator both drive this: `submit` each job, `pump` every TICK_S while any
+job waits, and act on what comes back.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Literal
+
+from headrace.core.names import PolicyName
+from headrace.scheduler.policy.admission import Waiting
+from headrace.scheduler.policy.choosing import (
+    Hold,
+    LeastRequest,
+    Policy,
+    PowerOfTwo,
+    RoundRobin,
+    TokenLoad,
+)
+from headrace.scheduler.policy.costs import Lengths
+from headrace.scheduler.policy.jobs import Job
+from headrace.scheduler.policy.lease import Lease
+from headrace.scheduler.policy.load import ModelLoad
+from headrace.scheduler.policy.paced import Paced
+
+TICK_S = 0.005
+
+POLICIES: dict[PolicyName, Callable[[], Policy]] = {
+    "paced": Paced,
+    "token-load": TokenLoad,
+    "least-request": LeastRequest,
+    "power-of-two": PowerOfTwo,
+    "round-robin": RoundRobin,
+}
+
+_SHORTLIST = 8
+_OFFERED = (16, 4, 4)  # of each tier at once, so that a small job may pass one that does not fit
+_PASSED_FOR_S = 10.0  # but not for ever
+_SWEEP_PERIOD_S = 0.25
+_RETRY_AFTER_S = (0.25, 10.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    reason: Literal["full", "late", "deadline"]
+    retry_after_s: float
+
+
+Verdicts = list[tuple[Job, Lease | Refused]]
+
+
+class Router:
+    def __init__(
+        self, policy: PolicyName, source: Random, max_waiting: int, shares: Mapping[str, float]
+    ) -> None:
+        self.waiting = Waiting(shares)
+        self._policy = POLICIES[policy]()
+        self._source = source
+        self._max_waiting = max_waiting
+        self._lengths: dict[str, Lengths] = defaultdict(Lengths)
+        self._loads: Sequence[ModelLoad] = ()
+        self._members: set[ModelLoad] = set()
+        self._idle: dict[ModelLoad, None] = {}
+        self._holders: dict[int, ModelLoad] = {}
+        self._swept_s = 0.0
+
+    def set_replicas(self, loads: Sequence[ModelLoad], now_s: float) -> None:
+        for load in set(loads) - self._members if self._members else ():
+            load.joined_s = now_s
+        if gone := self._members - set(loads):
+            self._holders = {key: each for key, each in self._holders.items() if each not in gone}
+        self._loads, self._members = loads, set(loads)
+        self._idle = {load: None for load in loads if not load.requests}
+
+    def submit(self, job: Job, now_s: float) -> Verdicts:
+        if self._loads and not (self.waiting.count and self.waiting.ahead_of(job)):
+            choice = self._choose(job, now_s)
+            if not isinstance(choice, Hold):
+                return [(job, self.book(choice, job, now_s))]
+        self.waiting.add(job)
+        verdicts = self.pump(now_s)
+        if self.waiting.count > self._max_waiting:
+            verdicts.append(self._refuse(self.waiting.least_deserving(), "full", now_s))
+        return verdicts
+
+    def pump(self, now_s: float) -> Verdicts:
+        verdicts: Verdicts = []
+        if now_s - self._swept_s >= _SWEEP_PERIOD_S:
+            self._swept_s = now_s
+            expired = [job for job in self.waiting if job.deadline_s <= now_s]
+            verdicts += [self._refuse(job, "deadline", now_s) for job in expired]
+        for tier, count in enumerate(_OFFERED if self._loads else ()):
+            while (jobs := self.waiting.front(tier, count)) and self._offer(jobs, now_s, verdicts):
+                pass
+            if jobs:  # the later tiers wait behind these
+                break
+        return verdicts
+
+    def book(self, load: ModelLoad, job: Job, now_s: float) -> Lease:
+        """Also for a request that has to go to one replica, and so is not submitted."""
+        self._idle.pop(load, None)
+        lease = Lease(load, job, self._lengths[job.kind], now_s, self._released)
+        if job.prefix:
+            self._holders.update(dict.fromkeys(job.prefix, load))
+            for key in load.remember(job.prefix):
+                if self._holders.get(key) is load:
+                    del self._holders[key]
+        return lease
+
+    def _offer(self, jobs: list[Job], now_s: float, verdicts: Verdicts) -> bool:
+        """Say whether any of them has left its tier."""
+        moved = False
+        for job in jobs:
+            choice = self._choose(job, now_s)
+            if choice is Hold.WAIT:
+                if now_s - job.arrived_s > _PASSED_FOR_S:
+                    break
+                continue
+            moved = True
+            if not isinstance(choice, Hold):
+                self.waiting.remove(job, served=True)
+                verdicts.append((job, self.book(choice, job, now_s)))
+            elif job.priority == "realtime":
+                verdicts.append(self._refuse(job, "late", now_s))
+            else:
+                self.waiting.demote(job)
+        return moved
+
+    def _choose(self, job: Job, now_s: float) -> ModelLoad | Hold:
+        loads = self._loads
+        if len(loads) > _SHORTLIST and self._policy.holds:
+            loads = self._shortlist(job)
+        return self._policy.choose(loads, job, self._lengths[job.kind], now_s, self._source)
+
+    def _shortlist(self, job: Job) -> list[ModelLoad]:
+        """A few at random, one that is idle, and the last to see the most of this prompt."""
+        start = int(self._source.random() * len(self._loads))
+        chosen = [*self._loads[start : start + _SHORTLIST - 1]]
+        chosen += self._loads[: _SHORTLIST - 1 - len(chosen)]
+        if self._idle:
+            chosen.append(next(iter(self._idle)))
+        for key in reversed(job.prefix):
+            if holder := self._holders.get(key):
+                chosen.append(holder)
+                break
+        return chosen
+
+    def _released(self, load: ModelLoad) -> None:
+        if not load.requests and load in self._members:
+            self._idle[load] = None
+
+    def _refuse(
+        self, job: Job, reason: Literal["full", "late", "deadline"], now_s: float
+    ) -> tuple[Job, Refused]:
+        """The hint is about as long as the queue's front has waited, and is spread out."""
+        oldest_s = next(iter(self.waiting)).arrived_s
+        self.waiting.remove(job)
+        shortest_s, longest_s = _RETRY_AFTER_S
+        wait_s = min(max(now_s - oldest_s, shortest_s), longest_s)
+        return job, Refused(reason, wait_s * (1 + self._source.random()))

@@ -1,0 +1,94 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from headrace.control.simulation import fleet
+from headrace.control.simulation.capacity import find_capacity
+from headrace.control.simulation.fleet import Scenario, simulate
+from headrace.control.simulation.profiles import Profile, find_profile
+from headrace.control.traffic.workloads import Request, at_rate, synthetic
+from headrace.core.config.schema import Objectives
+from support.served import headrace
+
+SCENARIO = Scenario(find_profile("llama-3.1-8b:tp1"), Objectives(ttft_ms=200, tpot_ms=25), 4)
+SEARCH = synthetic("search", 2500)
+
+
+def test_times_follow_the_profile_with_chunks_and_the_prefix_cache():
+    profile = Profile(10, 0.01, 1, 0.001, 0, kv_capacity_tokens=1e6)
+    requests = [Request(0, 10_000, 3, range(19)), Request(5, 10_000, 1, range(19))]
+    cold, cached = simulate(Scenario(profile, Objectives(), 1), requests).outcomes
+    assert cold.first_s == pytest.approx(2 * 0.010 + 0.100)
+    assert cold.total_s - cold.first_s == pytest.approx(0.021001 + 0.021002)
+    assert cached.first_s == pytest.approx(0.010 + 0.00001 * (10_000 - 19 * 512))
+
+
+def test_request_waits_for_room_in_the_cache():
+    scenario = Scenario(Profile(10, 0, 0, 0, 0, 1000), Objectives(), 1, "round-robin")
+    first, second = simulate(scenario, [Request(0, 500, 100), Request(0.001, 500, 1)]).outcomes
+    assert second.first_s > first.total_s
+
+
+def test_run_is_repeated_by_its_seed():
+    def summary(seed):
+        return simulate(
+            replace(SCENARIO, gateways=2, seed=seed), at_rate(SEARCH[:400], 60)
+        ).summary()
+
+    assert summary(1) == summary(1) != summary(2)
+
+
+@pytest.mark.parametrize("change", [{}, {"slow_replicas": 1}, {"gateways": 3}], ids=str)
+def test_paced_has_more_capacity_than_least_request(change):
+    scenario = replace(SCENARIO, **change)
+    limit = find_capacity(replace(scenario, policy="least-request"), SEARCH)
+    assert simulate(scenario, at_rate(SEARCH, 1.1 * limit)).summary()["within_objectives"] >= 0.99
+
+
+def test_paced_learns_each_replicas_own_speed():
+    simulation = fleet._Simulation(replace(SCENARIO, slow_replicas=1), at_rate(SEARCH, 50), 1e9)
+    simulation.run()
+    learned = [load.pace.costs.prefill_s(0, 4000) for load in simulation._gateways[0].loads]
+    true_s = SCENARIO.profile.prefill_s(0, 4000)
+    assert learned == pytest.approx([2 * true_s, true_s, true_s, true_s], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"objectives": Objectives(ttft_ms=1, tpot_ms=1)},
+        {"objectives": Objectives(ttft_ms=200, tpot_ms=6)},
+        {"objectives": Objectives(total_ms=10)},
+        {"streams": False},
+    ],
+    ids=["impossible", "barely possible", "impossible total", "unseen"],
+)
+def test_objectives_that_cannot_be_met_or_seen_starve_nobody(change):
+    requests = at_rate(SEARCH[:1500], 50)
+    paced, plain = (
+        simulate(replace(SCENARIO, policy=policy, **change), requests).summary()
+        for policy in ("paced", "least-request")
+    )
+    assert paced["availability"] == 1
+    assert paced["output_tokens_per_s"] > 0.5 * plain["output_tokens_per_s"]
+    assert paced["within_objectives"] >= plain["within_objectives"] - 0.005
+
+
+def test_replica_that_dies_loses_only_what_it_held():
+    summary = simulate(replace(SCENARIO, failing_replicas=1), at_rate(SEARCH, 30)).summary()
+    assert 0 < summary["errors"]["the replica died"] < 30
+
+
+def test_command_prints_capacity_and_writes_a_page(tmp_path):
+    options = [
+        "--workload=search",
+        "--requests=300",
+        "--replicas=2",
+        "--ttft-ms=200",
+        "--tpot-ms=25",
+    ]
+    more = ["--policy=paced", "--policy=round-robin", "--find-capacity", "--json"]
+    found = json.loads(headrace("simulate", *options, *more, "--html", tmp_path / "p.html").stdout)
+    assert found["capacity_rps"] > found["policies"]["round-robin"]["capacity_rps"] > 0
+    assert (tmp_path / "p.html").read_text().count("<svg") == 3

@@ -67,7 +67,8 @@ def main() -> None:
         at_limit, overloaded = results[1].summary(), results[1.5].summary()
         print(
             f"{name:14} at the limit: P99 first token {at_limit['first_token_ms']['p99']:.0f} ms,",
-            f"P99 gap {at_limit['token_gap_ms']['p99']:.1f} ms, worst gap {at_limit['token_gap_ms']['max']:.0f} ms;",
+            f"P99 gap {at_limit['token_gap_ms']['p99']:.1f} ms,",
+            f"worst gap {at_limit['token_gap_ms']['max']:.0f} ms;",
             f"at 1.5 times: {overloaded['within_objectives']:.1%} within objectives,",
             f"longest wait {overloaded['first_token_ms']['max'] / 1000:.1f} s",
         )

@@ -77,5 +77,6 @@ if __name__ == "__main__":
     for size in (8, 250):
         mean_us, needed = decision_us(Path(sys.argv[1]), size)
         print(
-            f"{size:3} replicas: {mean_us:.1f} µs a decision ({mean_us / bare_us:.3f} of the relay), {needed:.2f} a request"
+            f"{size:3} replicas: {mean_us:.1f} µs a decision",
+            f"({mean_us / bare_us:.3f} of the relay), {needed:.2f} a request",
         )

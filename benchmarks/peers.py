@@ -134,11 +134,13 @@ def main() -> None:
                 run = uvloop.run(measure(name, port, requests, standard))
         summary = run.summary()
         like = replace(scenario, policy="paced" if name == "headrace" else "least-request")
+        simulated = simulate(like, requests).summary()["within_objectives"]
         print(
             f"{name:12} at {share}: {summary['within_objectives']:.2%} within objectives",
-            f"({like.policy} simulated: {simulate(like, requests).summary()['within_objectives']:.2%}),",
+            f"({like.policy} simulated: {simulated:.2%}),",
             f"P99 first token {(summary['first_token_ms'] or {}).get('p99', 0):.0f} ms,",
-            f"P99 gap {(summary['token_gap_ms'] or {}).get('p99', 0):.0f} ms, errors {summary['errors']}",
+            f"P99 gap {(summary['token_gap_ms'] or {}).get('p99', 0):.0f} ms,",
+            f"errors {summary['errors']}",
             "THE GENERATOR WAS THE BOTTLENECK" * run.was_bottleneck,
             flush=True,
         )

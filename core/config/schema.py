@@ -259,7 +259,7 @@ class GatewaySettings(Section):
     slo: Objectives | None = None
     request_timeout_s: PositiveFloat = 600
     scrape_interval_s: Annotated[float, Field(ge=0.01)] = 0.5
-    max_waiting: PositiveInt = 4096
+    max_waiting: PositiveInt = 1024
     tenant_shares: dict[Name, PositiveFloat] = {}
     max_message_mb: Annotated[int, Field(ge=1, le=2047)] = 64
     max_requests_per_stream: PositiveInt = 1024

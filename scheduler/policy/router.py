@@ -82,7 +82,7 @@ class Router:
                 return [(job, self.book(choice, job, now_s))]
         self.waiting.add(job)
         verdicts = self.pump(now_s)
-        if self.waiting.count > self._max_waiting:
+        if self.waiting.count > self._max_waiting * max(1, len(self._loads)):
             verdicts.append(self._refuse(self.waiting.least_deserving(), "full", now_s))
         return verdicts
 

@@ -139,7 +139,7 @@ def test_large_request_is_not_passed_for_ever_by_small_ones():
 @pytest.mark.parametrize("seed", range(4))
 def test_leases_balance_and_every_job_is_answered_once(policy, seed):
     source = Random(seed)
-    router, loads = fleet(12, policy, max_waiting=40, max_requests=4)
+    router, loads = fleet(12, policy, max_waiting=4, max_requests=4)
     leases, answered, cancelled, jobs, now_s = {}, [], [], [], 0.0
 
     def take(verdicts):
@@ -171,7 +171,7 @@ def test_leases_balance_and_every_job_is_answered_once(policy, seed):
         take(router.pump(now_s))
         assert sum(load.requests for load in loads) == len(leases)
         assert all(min(load.kv_tokens, load.replica.prefill_tokens) >= 0 for load in loads)
-        assert router.waiting.count <= 40
+        assert router.waiting.count <= 4 * 12
 
     assert sorted(map(id, answered + cancelled)) == sorted(map(id, jobs))
     for load in loads:

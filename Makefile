@@ -2,7 +2,7 @@
 
 VENV := .venv
 BIN := $(VENV)/bin
-ALL_EXTRAS := [local,build,dev]
+ALL_EXTRAS := [local,build,otel,dev]
 PACKAGES := builders configs control core runtime scheduler
 
 # The Triton server that runs without a GPU needs numpy 1, which ends at Python 3.12.
@@ -67,7 +67,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt
 	$(call install,$(VENV),-c constraints.txt -e '.$(ALL_EXTRAS)')
 
 .venv-plain/.installed: pyproject.toml
-	$(call install,.venv-plain,-e . 'tokenizers>=1' pytest pytest-asyncio pytest-timeout)
+	$(call install,.venv-plain,-e . 'tokenizers>=1' openai pytest pytest-asyncio pytest-timeout trustme)
 
 .venv-benchmark/.installed: pyproject.toml constraints.txt
 	$(call install,.venv-benchmark,-e . $$(grep '^torch==' constraints.txt) transformers==5.27.1 psutil)

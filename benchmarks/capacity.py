@@ -13,7 +13,7 @@ from headrace.control.simulation.capacity import find_capacity
 from headrace.control.simulation.fleet import Scenario, simulate
 from headrace.control.simulation.profiles import find_profile
 from headrace.control.traffic.workloads import at_rate, read_trace, synthetic, with_poisson_arrivals
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 
 POLICIES = ("least-request", "power-of-two", "token-load", "paced")
 

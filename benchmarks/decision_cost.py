@@ -15,16 +15,15 @@ from typing import Any
 from unittest import mock
 
 import grpc
-import psutil
 import uvloop
-from processes import free_port, running
+from processes import cpu_s, free_port, running
 from relay import SERVICE
 
 from headrace.control.simulation.fleet import Scenario, simulate
 from headrace.control.simulation.profiles import find_profile
 from headrace.control.traffic.choice import choose_requests
 from headrace.control.traffic.workloads import at_rate
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from headrace.scheduler.policy.router import Router
 
 RELAY = Path(__file__).with_name("relay.py")
@@ -66,9 +65,9 @@ async def relay_us() -> float:
                 await call(b"x" * 300)
 
         await send(200)
-        before_s = sum(psutil.Process(relay.pid).cpu_times()[:2])
+        before_s = cpu_s(relay.pid)
         await asyncio.gather(*(send(200) for _ in range(AT_ONCE)))
-        return (sum(psutil.Process(relay.pid).cpu_times()[:2]) - before_s) / (200 * AT_ONCE) * 1e6
+        return (cpu_s(relay.pid) - before_s) / (200 * AT_ONCE) * 1e6
 
 
 if __name__ == "__main__":

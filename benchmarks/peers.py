@@ -28,7 +28,7 @@ from headrace.control.traffic.choice import choose_requests
 from headrace.control.traffic.generator import Run, generate_load
 from headrace.control.traffic.results import Standard
 from headrace.control.traffic.workloads import Request, at_rate
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 
 HERE = Path(__file__).parent
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -88,7 +88,6 @@ def router_command(
     return [
         *(str(peers / name), "launch", *common, "--policy=least_load", "--load-monitor-interval=1"),
         f"--least-load-mean-prefill-tokens={mean_tokens}",
-        f"--least-load-default-throughput={1000 / scenario.profile.ms_per_prefill_token:.0f}",
         *("--disable-tokenizer-autoload", "--history-backend=none"),
     ]
 

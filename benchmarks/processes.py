@@ -1,5 +1,6 @@
 """Starting the servers that a benchmark measures, on loopback, and stopping them."""
 
+import mmap
 import socket
 import subprocess
 import time
@@ -33,3 +34,12 @@ def running(
 def _listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def cpu_s(pid: int) -> float:
+    """Of all its threads, to the nanosecond."""
+    return time.clock_gettime((~pid << 3) | 2)  # as clock_getcpuclockid makes a process's clock
+
+
+def memory_mb(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6

@@ -8,6 +8,7 @@ listen, one line of JSON gives their addresses. A prompt's words count as its to
 
 import argparse
 import asyncio
+import functools
 import json
 import time
 from collections.abc import AsyncIterator
@@ -29,12 +30,18 @@ from headrace.scheduler import wire
 from headrace.scheduler.policy.jobs import prefix_hashes
 
 MODEL = "llm"
-TOKEN = 260  # " the", to SmolLM2's tokenizer
 BLOCK_TOKENS = 32
+OTHER_METRICS = 'nv_inference_count{model="other",version="1"} 0\n' * 100  # as a real page has
+WORDS = (260, 282, 284, 288, 281, 314, 338)  # " the", " of" and so on, to SmolLM2's tokenizer
+
+
+def token_at(position: int) -> int:
+    return WORDS[position % len(WORDS)]
 
 
 class TimedEngine:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, model: str) -> None:
+        self.model = model
         self.batcher = Batcher(profile)
         self._stepping: asyncio.Task[None] | None = None
 
@@ -66,13 +73,14 @@ class TimedEngine:
         capacity = int(batcher.profile.kv_capacity_tokens)
         gauges = {
             ("request", "active"): batcher.active,
+            ("general", "iteration_counter"): batcher.steps,
             ("request", "max"): batcher.max_sequences,
             ("kv_cache_block", "used"): batcher.reserved_tokens // BLOCK_TOKENS,
             ("kv_cache_block", "max"): capacity // BLOCK_TOKENS,
             ("kv_cache_block", "tokens_per"): BLOCK_TOKENS,
         }
-        return "".join(
-            f'nv_trt_llm_{family}_metrics{{model="{MODEL}",{family}_type="{kind}"}} {value}\n'
+        return OTHER_METRICS + "".join(
+            f'nv_trt_llm_{family}_metrics{{model="{self.model}",{family}_type="{kind}"}} {value}\n'
             for (family, kind), value in gauges.items()
         )
 
@@ -94,24 +102,24 @@ class TimedEngine:
         return {"timestamp": "", "dp_rank_count": 1, "loads": [load]}
 
 
-def triton_server(engine: TimedEngine) -> grpc.aio.Server:
-    def response(count: int, *, final: bool) -> bytes:
+def triton_server(engine: TimedEngine, *, echo: bool) -> grpc.aio.Server:
+    @functools.cache
+    def response(position: int, count: int, *, final: bool) -> bytes:
         message = service_pb2.ModelStreamInferResponse()
-        wire.write_outputs(message.infer_response, tokens.write_tokens([TOKEN] * count))
+        made = [token_at(position + index) for index in range(count)]
+        wire.write_outputs(message.infer_response, tokens.write_tokens(made))
         message.infer_response.parameters[wire.FINAL_RESPONSE].bool_param = final
         return message.SerializeToString()
-
-    one_token = response(1, final=False)
 
     async def infer(raw: bytes, context: Any) -> None:
         inputs = Inputs(wire.read_inputs(wire.parse_request(raw), 1 << 20), tokens.INPUTS)
         asked, made = tokens.read_request(inputs), 0
         async with aclosing(engine.answer(asked.prompt, asked.max_tokens)) as ticks:
             async for _ in ticks:
-                if (made := made + 1) == asked.max_tokens:
-                    await context.write(response(1 if asked.stream else made, final=True))
-                elif asked.stream:
-                    await context.write(one_token)
+                final = (made := made + 1) == asked.max_tokens
+                if count := 1 if asked.stream else made * final:
+                    position = (len(asked.prompt) + made - count) % len(WORDS)
+                    await context.write(response(position, count, final=final))
 
     def constant(message: Any) -> Any:
         async def answer(*_: Any) -> bytes:
@@ -119,12 +127,22 @@ def triton_server(engine: TimedEngine) -> grpc.aio.Server:
 
         return grpc.unary_unary_rpc_method_handler(answer)
 
-    config = declare(MODEL, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
-    index = service_pb2.RepositoryIndexResponse(models=[{"name": MODEL, "version": "1"}])
+    async def describe(raw: bytes, _: Any) -> bytes:
+        name = service_pb2.ModelConfigRequest.FromString(raw).name
+        config = declare(name, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
+        described = declare(name, [], []) if name == "echo" else config
+        return service_pb2.ModelConfigResponse(config=described).SerializeToString()
+
+    async def repeat(raw: bytes, _: Any) -> bytes:
+        return raw
+
+    names = [engine.model, *["echo"] * echo]
+    index = service_pb2.RepositoryIndexResponse(models=[{"name": n, "version": "1"} for n in names])
     handlers = {
+        "ModelInfer": grpc.unary_unary_rpc_method_handler(repeat),
         "ModelStreamInfer": grpc.unary_stream_rpc_method_handler(infer),
         "RepositoryIndex": constant(index),
-        "ModelConfig": constant(service_pb2.ModelConfigResponse(config=config)),
+        "ModelConfig": grpc.unary_unary_rpc_method_handler(describe),
     }
     return grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, handlers)])
 
@@ -143,13 +161,23 @@ def http_app(engine: TimedEngine) -> web.Application:
             hash(word) % 50_000 for each in body["messages"] for word in each["content"].split()
         ]
         count = body.get("max_tokens") or body["max_completion_tokens"]
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
+        if not body.get("stream"):
+            said = "".join([" the" async for _ in engine.answer(prompt, count)])
+            choice = {
+                "index": 0,
+                "message": {"role": "assistant", "content": said},
+                "finish_reason": "length",
+            }
+            return web.json_response(
+                {"object": "chat.completion", "choices": [choice], "usage": usage}
+            )
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         with suppress(ConnectionError):
             async with aclosing(engine.answer(prompt, count)) as ticks:
                 async for _ in ticks:
                     await response.write(one_token)
-            usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
             await response.write(event({}, "length", usage=usage) + b"data: [DONE]\n\n")
         return response
 
@@ -178,16 +206,19 @@ async def main() -> None:
     parser.add_argument("--profile", default="llama-3.1-8b:tp1")
     parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--slowdown", type=float, default=4)
+    parser.add_argument("--ports", type=int, nargs=2, default=[0, 0], help="of a lone replica")
+    parser.add_argument("--models", type=int, default=1, help="llm, llm1, llm2 and so on")
+    parser.add_argument("--echo", action="store_true", help="add a unary model of that name")
     arguments = parser.parse_args()
     profile = find_profile(arguments.profile).slowed(arguments.slowdown)
     servers, addresses = [], []
-    for _ in range(arguments.replicas):
-        engine = TimedEngine(profile)
-        servers.append(server := triton_server(engine))
-        grpc_port = server.add_insecure_port("127.0.0.1:0")
+    for index in range(arguments.replicas):
+        engine = TimedEngine(profile, f"{MODEL}{index % arguments.models or ''}")
+        servers.append(server := triton_server(engine, echo=arguments.echo))
+        grpc_port = server.add_insecure_port(f"127.0.0.1:{arguments.ports[0]}")
         await server.start()
         await (runner := web.AppRunner(http_app(engine), access_log=None)).setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await web.TCPSite(runner, "127.0.0.1", arguments.ports[1]).start()
         port = runner.addresses[0][1]
         addresses.append(
             {"triton": f"127.0.0.1:{grpc_port},metrics={port}", "http": f"127.0.0.1:{port}"}

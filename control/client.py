@@ -9,7 +9,8 @@ from typing import Any
 from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import SetupError
 from headrace.scheduler import wire
-from headrace.scheduler.upstreams.triton import TritonUpstream, Unreachable
+from headrace.scheduler.policy.health import Lost
+from headrace.scheduler.upstreams.triton import TritonUpstream
 
 _TIMEOUT_S = 600
 
@@ -43,15 +44,15 @@ async def ask(
     inputs = [INPUTS[name].of(*each) for name, each in (values | (options or {})).items()]
     request = wire.new_request(model, inputs).SerializeToString()
     reply = Reply(prompt)
-    upstream = TritonUpstream(address)
+    upstream = TritonUpstream.to_gateway(address)
     started_s = time.monotonic()
     try:
-        async with aclosing(upstream.stream(request, started_s + _TIMEOUT_S)) as responses:
-            async for _, response in responses:
+        async with aclosing(upstream.responses(request, started_s + _TIMEOUT_S)) as responses:
+            async for response in responses:
                 reply.total_ms = round((time.monotonic() - started_s) * 1000, 1)
                 reply.first_token_ms = reply.first_token_ms or reply.total_ms
                 on_text(_absorb(reply, response))
-    except Unreachable:
+    except Lost:
         raise SetupError(f"nothing answers at {address}; is `headrace serve` running?") from None
     finally:
         await upstream.close()

@@ -1,58 +1,159 @@
 """Everything that `serve` and `demo` run: local replicas, and the gateway in front."""
 
 import asyncio
+import logging
+import resource
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 
 import uvloop
 
+from headrace.builders.build.assemble import settings_fingerprint
+from headrace.builders.store import Store
 from headrace.control.local.requirements import check_local_serving
 from headrace.control.local.versions import download_models, with_built_text
-from headrace.core.config.schema import Config
+from headrace.core.config.gateway import FIXED_AT_START
+from headrace.core.config.schema import Config, OpenAiServer
+from headrace.core.errors import ConfigError, HeadraceError
+from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.catalog import Codecs
 from headrace.scheduler.fleet import Fleet, configured_replicas
-from headrace.scheduler.gateway import Endpoints, check_ports, run_gateway
+from headrace.scheduler.gateway import Endpoints, Gateway, check_ports, run_gateway
 from headrace.scheduler.replica import ReplicaSpec
+from headrace.scheduler.service import Setup
+from headrace.scheduler.tls import client_context
+from headrace.scheduler.upstreams.openai import read_key
+from headrace.scheduler.workers.hub import run_workers
+
+logger = logging.getLogger(__name__)
 
 Work = Callable[[Endpoints], Awaitable[None]]
 
 
-def run_stack(
-    config: Config, work: Work, *, fronted: Sequence[ReplicaSpec] = (), tokenizer: str | None = None
-) -> None:
-    """Start the stack, do `work`, and stop. A signal stops it early."""
-    # Ctrl-C would otherwise wait for the download threads. There is nothing to clean up yet.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    check_ports(config.gateway)
-    if config.local_pools:
-        check_local_serving()
-        download_models(config)
-    codecs = Codecs.load(with_built_text(config), tokenizer)
-    with suppress(asyncio.CancelledError):
-        uvloop.run(_run(config, codecs, [*configured_replicas(config), *fronted], work))
+class Stack:
+    def __init__(
+        self,
+        read_config: Callable[[], Config],
+        fronted: Sequence[ReplicaSpec] = (),
+        tokenizer: str | None = None,
+    ) -> None:
+        """`read_config` is called again at each reload."""
+        self._read_config = read_config
+        self._fronted = fronted
+        self._tokenizer = tokenizer
+        self._reload_asked = asyncio.Event()
+        self._gateway: Gateway | None = None
+        self._draining: asyncio.Task[None] | None = None
 
-
-async def _run(config: Config, codecs: Codecs, running: list[ReplicaSpec], work: Work) -> None:
-    _cancel_on_signals()
-    async with AsyncExitStack() as stack:
-        fleet = await stack.enter_async_context(Fleet(config))
+    def run(self, work: Work) -> None:
+        """Start, do `work`, and stop. Ctrl-C stops early, and SIGTERM drains first."""
+        # Ctrl-C would otherwise wait for the download threads. There is nothing to clean up yet.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with suppress(ValueError, OSError):  # each HTTP stream takes a descriptor, or two
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        config = self._read_config()
+        load_keys(config)  # so that a mistake shows before the downloads
+        check_ports(config.gateway)
         if config.local_pools:
-            from headrace.control.local.supervisor import Supervisor  # needs the [local] extra
+            check_local_serving()
+            download_models(config)
+        self._setup = self._prepare(config)
+        with suppress(asyncio.CancelledError):
+            uvloop.run(self._run(work))
 
-            await stack.enter_async_context(Supervisor(config, codecs, fleet))
-        await fleet.add(*running)
-        await work(await stack.enter_async_context(run_gateway(config, codecs, fleet)))
+    def _prepare(self, config: Config) -> Setup:
+        for spec in configured_replicas(config):
+            if spec.tls:
+                client_context(spec.tls)
+            if isinstance(spec.address, OpenAiServer):
+                read_key(spec.address)
+        return Setup(
+            config, Codecs.load(with_built_text(config), self._tokenizer), load_keys(config)
+        )
+
+    async def _run(self, work: Work) -> None:
+        self._handle_signals()
+        config = self._setup.config
+        async with AsyncExitStack() as running:
+            fleet = await running.enter_async_context(Fleet(config))
+            if config.local_pools:
+                from headrace.control.local.supervisor import Supervisor  # needs the [local] extra
+
+                await running.enter_async_context(Supervisor(config, self._setup.codecs, fleet))
+            await fleet.add(*configured_replicas(config), *self._fronted)
+            run = run_workers if config.gateway.workers > 1 else run_gateway
+            self._gateway = await running.enter_async_context(
+                run(self._setup, fleet, self._reload_asked.set)
+            )
+            running.callback(
+                asyncio.create_task(self._reload_when_asked(fleet, self._gateway)).cancel
+            )
+            await work(self._gateway.endpoints)
+
+    def _handle_signals(self) -> None:
+        main, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert main
+
+        def stop(_: object = None) -> None:
+            if not main.cancelling():  # a second signal must not interrupt the clean-up
+                main.cancel()
+
+        def drain() -> None:
+            if self._gateway is None:
+                stop()
+            elif self._draining is None:
+                logger.info("draining")
+                self._draining = asyncio.create_task(self._gateway.drain())
+                self._draining.add_done_callback(stop)
+
+        loop.add_signal_handler(signal.SIGINT, stop)
+        loop.add_signal_handler(signal.SIGTERM, drain)
+        loop.add_signal_handler(signal.SIGHUP, self._reload_asked.set)
+
+    async def _reload_when_asked(self, fleet: Fleet, gateway: Gateway) -> None:
+        while await self._reload_asked.wait():
+            self._reload_asked.clear()
+            try:
+                config = await asyncio.to_thread(self._read_config)
+                _check_reloadable(self._setup.config, config)
+                setup = await asyncio.to_thread(self._prepare, config)
+            except HeadraceError as error:
+                logger.error("the old config stays in force: %s", error)
+                continue
+            await self._apply(setup, fleet, gateway)
+            logger.info("the config is reloaded")
+
+    async def _apply(self, setup: Setup, fleet: Fleet, gateway: Gateway) -> None:
+        """New replicas come before the config that needs them, and old ones drain after it."""
+        old = {spec.name for spec in configured_replicas(self._setup.config)}
+        specs = configured_replicas(setup.config)
+        # An upstream's key may have changed, so each of those is opened anew.
+        await fleet.add(
+            *(
+                each
+                for each in specs
+                if isinstance(each.address, OpenAiServer) or not fleet.has(each)
+            )
+        )
+        for spec in specs:
+            fleet.replicas[spec.name].spec = spec
+        fleet.directory.configured = setup.config.pooled.keys()
+        fleet.rebuild()
+        await gateway.configure(setup)
+        for name in old - {spec.name for spec in specs}:
+            fleet.start_removing(name)
+        self._setup = setup
 
 
-def _cancel_on_signals() -> None:
-    main = asyncio.current_task()
-    assert main
-
-    def stop() -> None:
-        if not main.cancelling():  # a second signal must not interrupt the clean-up
-            main.cancel()
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as SIGHUP is under nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop)
+def _check_reloadable(old: Config, new: Config) -> None:
+    for key in FIXED_AT_START:
+        if getattr(old.gateway, key) != getattr(new.gateway, key):
+            raise ConfigError(f"gateway.{key} changes only with a restart")
+    store = Store(old.store)
+    for pool in old.local_pools | new.local_pools:
+        rebuilt = store.current(pool) and old.llms_in(pool).keys() == new.llms_in(pool).keys()
+        same = rebuilt or settings_fingerprint(old, pool) == settings_fingerprint(new, pool)
+        if not same or old.local_pools.get(pool) != new.local_pools.get(pool):
+            raise ConfigError(f"the local pool {pool} changes only with a build or a restart")

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import re
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
@@ -28,8 +27,3 @@ def print_json(value: Any, *, one_line: bool = False) -> None:
 def quiet_stdout() -> AbstractContextManager[Any]:
     """For libraries that print as they work."""
     return redirect_stdout(io.StringIO())
-
-
-def log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("headrace").setLevel(logging.INFO)

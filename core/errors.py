@@ -26,7 +26,9 @@ class Code(enum.Enum):
     INTERNAL = enum.auto()
     INVALID_ARGUMENT = enum.auto()
     NOT_FOUND = enum.auto()
+    PERMISSION_DENIED = enum.auto()
     RESOURCE_EXHAUSTED = enum.auto()
+    UNAUTHENTICATED = enum.auto()
     UNAVAILABLE = enum.auto()
     UNIMPLEMENTED = enum.auto()
 

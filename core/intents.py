@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from headrace.core.config.schema import Intent
-from headrace.core.text.chat import Message
+from headrace.core.requests import Message, TextRequest
 
 CLASSIFIED_CHARS = 2000
 """The classifier judges a text by its start, so no more than this is sent to it."""
@@ -31,13 +31,20 @@ class IntentTable:
         return Route(intent.model, known, intent)
 
 
-def conversation(intent: Intent, text: str) -> list[Message]:
-    """The intent's prompt, its worked examples, and then the client's text."""
+def chat_messages(request: TextRequest, intent: Intent | None) -> list[Message]:
+    """The intent's prompt, its worked examples, and then the client's own. None for plain text."""
+    if intent is None:
+        return list(request.messages)
 
     def asking(content: str) -> Message:
         return Message(role="user", content=intent.template.replace("{text}", content))
 
-    messages = [Message(role="system", content=intent.prompt)] if intent.prompt else []
+    given = request.messages or (Message(role="user", content=request.text),)
+    # Templates take one system message, at the start.
+    rules = [intent.prompt, *(each["content"] for each in given if each["role"] == "system")]
+    system = "\n\n".join(filter(None, rules))
+    messages = [Message(role="system", content=system)] if system else []
     for shot in intent.shots:
         messages += [asking(shot.user), Message(role="assistant", content=shot.assistant)]
-    return [*messages, asking(text)]
+    said = (each for each in given if each["role"] != "system")
+    return messages + [asking(each["content"]) if each["role"] == "user" else each for each in said]

@@ -14,6 +14,8 @@ LLM_NAMES_PARAMETER: Final = "llm_model_names"
 VERSION_PARAMETER: Final = "headrace_version"
 """In each config.pbtxt of a built repository: which build it belongs to."""
 
+KEY_VARIABLE: Final = "HEADRACE_API_KEY"
+
 PolicyName = Literal["paced", "token-load", "least-request", "power-of-two", "round-robin"]
 POLICY_NAMES: Final[tuple[PolicyName, ...]] = get_args(PolicyName)
 DEFAULT_POLICY: Final = "paced"

@@ -2,12 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypedDict
 
 from headrace.core.errors import InvalidRequest
 
 Tokens = tuple[int, ...]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "content_filter"]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +60,12 @@ class TextRequest:
     """Replaces the model's own end tokens; a negative one leaves none."""
     stream: bool = False
     echo: bool = False
+    messages: tuple[Message, ...] = ()
+    """A conversation, whose last message is `text`."""
+
+    @property
+    def chars(self) -> int:
+        return sum(len(each["content"]) for each in self.messages) or len(self.text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +82,8 @@ class TokenRequest:
     """Each ends the answer, and is part of it."""
     banned_sequences: tuple[Tokens, ...] = ()
     stream: bool = False
+    cache_salt: str = ""
+    """Prompts share cached prefixes only if this is the same."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +91,7 @@ class Finish:
     reason: FinishReason
     input_tokens: int
     output_tokens: int
+    estimated: bool = False
 
 
 @dataclass(frozen=True, slots=True)

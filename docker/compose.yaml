@@ -28,10 +28,11 @@ services:
   gateway:
     build: {context: .., dockerfile: docker/gateway.Dockerfile}
     image: headrace-gateway
-    command: [serve, -c, /etc/headrace/config.yaml, --host, 0.0.0.0]
+    command: [serve, -c, /etc/headrace/config.yaml, --host, 0.0.0.0, --allow-anonymous]
     environment: [HF_TOKEN]
     volumes:
       - ./config.yaml:/etc/headrace/config.yaml:ro
+    # It has no keys, so it is published only on this machine's loopback.
     ports: ["127.0.0.1:8000-8002:8000-8002"]
     restart: unless-stopped
 

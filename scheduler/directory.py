@@ -28,14 +28,14 @@ class Conflict:
 class Directory:
     def __init__(self, configured: Collection[str]) -> None:
         """A configured model is served by its pools alone; any other, by whoever holds it."""
-        self._configured = configured
+        self.configured = configured
         self._served: dict[_PoolKey, Identity] = {}
         self.hosts: dict[str, list[HostedModel]] = {name: [] for name in configured}
         """Every known name. Its list is empty while its replicas are down."""
         self.conflicts: list[Conflict] = []
 
     def rebuild(self, replicas: Iterable[Replica]) -> None:
-        self.hosts = {name: [] for name in self._configured}
+        self.hosts = {name: [] for name in self.configured}
         self.conflicts = []
         pools: dict[_PoolKey, list[HostedModel]] = {}
         for replica in replicas:
@@ -59,7 +59,7 @@ class Directory:
                 yield name, f"{membership.pool}@{model.build}", model
         claimed = {membership.model_name for membership in memberships.values()}
         for name, model in replica.models.items():
-            if name not in claimed and name not in self._configured:
+            if name not in claimed and name not in self.configured:
                 yield name, None, model
 
     def _prevailing(self, key: _PoolKey, models: list[HostedModel]) -> Identity:

@@ -1,29 +1,31 @@
-"""The main path: classify, tokenize, place, stream."""
+"""The main path: classify, tokenize, place, stream. Every front end takes it."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import replace
+from typing import Any
 
 from headrace.core.config.schema import Config
 from headrace.core.contracts import encoders
 from headrace.core.contracts.tensors import Tensor
-from headrace.core.errors import RequestError
+from headrace.core.errors import Code, RequestError
 from headrace.core.intents import CLASSIFIED_CHARS, Route
 from headrace.core.names import CLASSIFIER, ENSEMBLE
-from headrace.core.requests import Finish, TextEvent, TextRequest, TokenRequest
+from headrace.core.requests import Finish, TextEvent, TextRequest
 from headrace.core.text.completion import Completion
 from headrace.scheduler import wire
+from headrace.scheduler.answers import CHARS_PER_TOKEN, Answer
 from headrace.scheduler.caller import Caller
 from headrace.scheduler.catalog import Catalog
 from headrace.scheduler.metrics import Metrics
 from headrace.scheduler.placement import Placement
 from headrace.scheduler.policy.jobs import Job, prefix_hashes
 from headrace.scheduler.policy.objectives import Timing
-
-CHARS_PER_TOKEN = 4
-"""For weighing a text that the gateway does not tokenize."""
+from headrace.scheduler.relay import Relay
+from headrace.scheduler.replica import HostedModel
+from headrace.scheduler.upstreams.calls import Call
+from headrace.scheduler.upstreams.openai import parse_object
 
 _INLINE_CHARS = 2000  # about a millisecond's tokenizing; anything longer goes to a thread
 
@@ -45,72 +47,101 @@ class Dispatcher:
     async def generate(
         self, route: Route, request: TextRequest, caller: Caller
     ) -> AsyncGenerator[TextEvent, None]:
-        completion = await self._prepare(route, request)
-        asked = completion.token_request
-        job = self._job(route, asked, caller)
-        async with self._placement.place(route.model, job) as (host, lease):
-            if not host.streams:
-                asked = replace(asked, stream=False)
-            timing = Timing(asked.stream)
-            responses = host.replica.upstream.generate(host.name, asked, caller.deadline_s)
-            async with aclosing(responses):
-                async for tokens in responses:
-                    now_s = time.monotonic()
-                    timing.record(len(tokens), now_s - caller.arrived_s)
-                    lease.progress(timing.tokens, now_s)
-                    if event := completion.feed(tokens):
+        completion = await self._tokenize(route, request)
+        job = self._job(route, request, completion, caller)
+        answer = Answer(request, route.intent, completion, job, caller.salt)
+        timing = Timing(job.streams)
+        caller.charge(job.prompt_tokens)
+        try:
+            with Relay(
+                self._placement, route.model, job, answer.start, resume=answer.resume
+            ) as relay:
+                while not answer.cut_short and (piece := await relay.read()) is not None:
+                    if timing.streamed and timing.first_token_s is None:
+                        timing.first_token_s = caller.elapsed_s
+                    if event := answer.take(piece):
                         yield event
-                    if completion.cut_short:
-                        break
-            lease.release(time.monotonic(), timing.tokens)
-        last = completion.finish()
-        timing.total_s = timing.total_s or caller.elapsed_s
+                last = answer.finish(relay.call)
+        finally:
+            caller.charge(answer.output_tokens)
         assert last.finish
-        self._count(
-            route, timing, last.finish, lease.load.pace.costs.idle_prefill_s(job.prompt_tokens)
-        )
+        timing.tokens, timing.total_s = last.finish.output_tokens, caller.elapsed_s
+        self._count(route, job, relay.host, timing, last.finish)
         yield last
 
     async def encode(self, name: str, texts: list[str], caller: Caller) -> dict[str, Tensor]:
         """Call an embedder or the classifier."""
-        job = caller.job(1 + sum(map(len, texts)) // CHARS_PER_TOKEN, streams=False)
-        async with self._placement.place(name, job) as (host, _):
-            request = wire.new_request(host.name, [encoders.write_texts(texts)])
-            raw = await host.replica.upstream.infer(request.SerializeToString(), caller.deadline_s)
-        return wire.read_outputs(wire.parse_response(raw))
 
-    def _job(self, route: Route, asked: TokenRequest, caller: Caller) -> Job:
-        job = caller.job(len(asked.prompt), streams=asked.stream)
-        job.max_tokens = asked.max_tokens
-        job.prefix = prefix_hashes(asked.prompt)
-        job.objectives = self._config.objectives(route.model, route.intent)
-        if route.intent and route.intent_name:
-            job.kind, job.priority = route.intent_name, caller.priority or route.intent.priority
-        return job
+        def start(host: HostedModel) -> Call[bytes | list[bytes]]:
+            if host.speaks_openai:
+                return host.openai.post(
+                    "embeddings", {"model": host.name, "input": texts}, caller.deadline_s
+                )
+            request = wire.new_request(host.name, [encoders.write_texts(texts)])
+            return host.triton.infer(request.SerializeToString(), caller.deadline_s)
+
+        job = caller.job(1 + sum(map(len, texts)) // CHARS_PER_TOKEN, streams=False)
+        caller.charge(job.prompt_tokens)
+        with Relay(self._placement, name, job, start) as relay:
+            answer = await relay.read() or b""
+            await relay.read()
+        if isinstance(answer, bytes):
+            return wire.read_outputs(wire.parse_response(answer))
+        return _embeddings(parse_object(answer[0]), len(texts))
 
     async def _classify(self, text: str, caller: Caller) -> str | None:
         patience_s = self._config.classifier.timeout_ms / 1000
-        hurried = replace(caller, deadline_s=min(caller.deadline_s, time.monotonic() + patience_s))
+        deadline_s = min(caller.deadline_s, time.monotonic() + patience_s)
         try:
-            outputs = await self.encode(CLASSIFIER, [text[:CLASSIFIED_CHARS]], hurried)
+            ours = replace(caller, deadline_s=deadline_s, grant=None)
+            outputs = await self.encode(CLASSIFIER, [text[:CLASSIFIED_CHARS]], ours)
             return str(outputs[encoders.INTENT.name].values[0].decode())
         except (RequestError, KeyError):
             self._metrics.classifier_fallbacks.inc()
             return None
 
-    async def _prepare(self, route: Route, request: TextRequest) -> Completion:
-        codec = self._catalog.codec(route.model)
-        if len(request.text) + sum(map(len, request.bad_words)) > _INLINE_CHARS:
+    async def _tokenize(self, route: Route, request: TextRequest) -> Completion | None:
+        if (codec := self._catalog.codec(route.model)) is None:
+            return None
+        if request.chars + sum(map(len, request.bad_words)) > _INLINE_CHARS:
             return await asyncio.to_thread(Completion, codec, request, route.intent)
         return Completion(codec, request, route.intent)
 
-    def _count(self, route: Route, timing: Timing, finish: Finish, idle_prefill_s: float) -> None:
-        metrics = self._metrics
-        metrics.answered(route.model, timing)
-        metrics.tokens.labels(route.model, "input").inc(finish.input_tokens)
-        metrics.tokens.labels(route.model, "output").inc(finish.output_tokens)
+    def _job(
+        self, route: Route, request: TextRequest, completion: Completion | None, caller: Caller
+    ) -> Job:
+        if completion:
+            asked = completion.token_request
+            job = caller.job(len(asked.prompt), streams=asked.stream)
+            job.max_tokens, job.prefix = asked.max_tokens, prefix_hashes(asked.prompt, caller.salt)
+        else:
+            job = caller.job(1 + request.chars // CHARS_PER_TOKEN, streams=request.stream)
+        job.objectives = self._config.objectives(route.model, route.intent)
+        if route.intent and route.intent_name:
+            job.kind, job.priority = route.intent_name, caller.priority or route.intent.priority
+        return job
+
+    def _count(
+        self, route: Route, job: Job, host: HostedModel, timing: Timing, finish: Finish
+    ) -> None:
+        met = None
+        if job.objectives:
+            met = timing.meets(
+                job.objectives, host.load.pace.costs.idle_prefill_s(job.prompt_tokens)
+            )
+        self._metrics.answered(route.model, timing, finish, met)
         if route.intent_name:
-            metrics.intents.labels(route.intent_name, route.model).inc()
-        if objectives := self._config.objectives(route.model, route.intent):
-            met = timing.meets(objectives, idle_prefill_s)
-            metrics.objectives.labels(route.model, str(met).lower()).inc()
+            self._metrics.intents.labels(route.intent_name, route.model).inc()
+
+
+def _embeddings(answer: dict[str, Any], count: int) -> dict[str, Tensor]:
+    try:
+        rows = [
+            each["embedding"] for each in sorted(answer["data"], key=lambda each: each["index"])
+        ]
+        values = [float(value) for row in rows for value in row]
+        if len(rows) == count and len(values) == count * len(rows[0]):
+            return {"embedding": Tensor("embedding", "FP32", (count, len(rows[0])), values)}
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise RequestError(Code.INTERNAL, "the upstream's embeddings have the wrong shape")

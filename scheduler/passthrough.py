@@ -1,23 +1,24 @@
 """Models that the gateway does not understand: balanced request by request, bytes untouched."""
 
 import math
-import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, nullcontext
 
 from headrace.core.config.schema import Config
+from headrace.core.contracts import tokens
 from headrace.core.errors import Code, InvalidRequest, RequestError
+from headrace.core.names import LLM_NAMES_PARAMETER
 from headrace.scheduler import wire
 from headrace.scheduler.affinity import Sequences, sequence_key
+from headrace.scheduler.answers import CHARS_PER_TOKEN
 from headrace.scheduler.caller import Caller
-from headrace.scheduler.dispatch import CHARS_PER_TOKEN
-from headrace.scheduler.fleet import Fleet
 from headrace.scheduler.metrics import Metrics
 from headrace.scheduler.placement import Placement
 from headrace.scheduler.policy.jobs import Job
-from headrace.scheduler.policy.lease import Lease
 from headrace.scheduler.policy.objectives import Timing
+from headrace.scheduler.relay import Relay
 from headrace.scheduler.replica import HostedModel
+from headrace.scheduler.upstreams.calls import Call
 from headrace.scheduler.wire import Message
 
 _MAX_WEIGHT_TOKENS = 1 << 20  # a shape is the client's claim, which the replica has yet to check
@@ -25,112 +26,136 @@ _MAX_WEIGHT_TOKENS = 1 << 20  # a shape is the client's claim, which the replica
 
 class Passthrough:
     def __init__(
-        self, config: Config, fleet: Fleet, placement: Placement, metrics: Metrics
+        self,
+        config: Callable[[], Config],
+        sequences: Sequences,
+        placement: Placement,
+        metrics: Metrics,
     ) -> None:
         self._config = config
+        self._sequences = sequences
         self._placement = placement
         self._metrics = metrics
-        self._sequences = Sequences(fleet)
-        self._running: dict[tuple[str, str], HostedModel] = {}
-        """By model and request id, for TensorRT-LLM's `stop` requests to follow."""
+        self._running: dict[tuple[str, str, str], HostedModel] = {}
+        """By tenant, model and request id, for TensorRT-LLM's `stop` requests to follow."""
 
-    async def infer(self, request: Message, raw: bytes, caller: Caller) -> bytes:
-        async with self._placed(request, caller) as (host, _):
-            raw = _addressed(host, request, raw)
-            if host.streams:
-                response = await _only_response(host, raw, caller)
-            else:
-                response = await host.replica.upstream.infer(raw, caller.deadline_s)
-        self._metrics.answered(request.model_name, Timing(streamed=False, total_s=caller.elapsed_s))
-        return response
+    async def infer(
+        self, request: Message, raw: bytes, caller: Caller, *, decoupled: bool
+    ) -> bytes:
+        if decoupled or "sequence_id" in request.parameters:
+            return await self._only_response(request, raw, caller)
+
+        def start(host: HostedModel) -> Call[bytes]:
+            return host.triton.infer(_addressed(host, request, raw, caller), caller.deadline_s)
+
+        name, job = request.model_name, self._job(request, raw, caller)
+        with Relay(self._placement, name, job, start, version=request.model_version) as relay:
+            response = await relay.read()
+            await relay.read()
+        self._metrics.answered(name, Timing(streamed=False, total_s=caller.elapsed_s))
+        return response or b""
 
     async def stream(
         self, request: Message, raw: bytes, caller: Caller
-    ) -> AsyncGenerator[bytes, None]:
-        async with self._placed(request, caller) as (host, lease):
-            timing = Timing(host.streams)
-            responses = host.replica.upstream.stream(
-                _addressed(host, request, raw), caller.deadline_s
-            )
-            async with aclosing(responses):
-                async for raw_response, response in responses:
-                    if response.outputs:
-                        timing.record(1, caller.elapsed_s)
-                        lease.progress(timing.tokens, time.monotonic())
-                    yield raw_response
-            lease.release(time.monotonic(), timing.tokens if lease.answer.streams else None)
-        self._metrics.answered(request.model_name, timing)
-
-    @asynccontextmanager
-    async def _placed(
-        self, request: Message, caller: Caller
-    ) -> AsyncIterator[tuple[HostedModel, Lease]]:
-        _refuse_shared_memory(request)
-        name, job, place = request.model_name, self._job(request, caller), self._placement.place
-        if key := sequence_key(request):
-            async with (
-                self._sequences.turn(key, request) as host,
-                place(name, job, on=host) as placed,
-            ):
-                yield placed
-            return
-        running_as = (name, request.id)
+    ) -> AsyncGenerator[tuple[bytes, Message], None]:
+        name, job = request.model_name, self._job(request, raw, caller)
+        running_as = (caller.tenant, name, request.id)
         stopped = self._running.get(running_as) if _is_stop(request) else None
-        async with place(name, job, request.model_version, on=stopped) as (host, lease):
-            followable = host.takes_tokens and request.id and running_as not in self._running
-            if followable:
-                self._running[running_as] = host
-            try:
-                yield host, lease
-            finally:
-                if followable:
-                    del self._running[running_as]
+        if caller.salt and _is_stop(request) and not stopped:
+            raise RequestError(Code.NOT_FOUND, "none of this tenant's requests has that id")
+        followable = request.id and running_as not in self._running
 
-    def _job(self, request: Message, caller: Caller) -> Job:
+        def start(host: HostedModel) -> Call[tuple[bytes, Message]]:
+            if followable and host.takes_tokens:
+                self._running[running_as] = host
+            return host.triton.stream(_addressed(host, request, raw, caller), caller.deadline_s)
+
+        key, timing = sequence_key(request), Timing(job.streams)
+        try:
+            async with self._sequences.turn(key, request) if key else nullcontext(stopped) as on:
+                with Relay(
+                    self._placement, name, job, start, version=request.model_version, on=on
+                ) as relay:
+                    while piece := await relay.read():
+                        if piece[1].outputs:
+                            timing.record(1, caller.elapsed_s)
+                        yield piece
+        finally:
+            caller.charge(timing.tokens if job.streams else 0)
+            if followable:
+                self._running.pop(running_as, None)
+        self._metrics.answered(name, timing)
+
+    async def _only_response(self, request: Message, raw: bytes, caller: Caller) -> bytes:
+        """Triton refuses ModelInfer on a model that may stream, even when it would answer once."""
+        answer, name = None, request.model_name
+        async with aclosing(self.stream(request, raw, caller)) as responses:
+            async for _, response in responses:
+                if answer is not None and answer.outputs and response.outputs:
+                    raise InvalidRequest(f"{name} gave several responses; use ModelStreamInfer")
+                if answer is None or response.outputs:
+                    answer = response
+        if answer is None:
+            raise RequestError(Code.INTERNAL, f"{name} gave no response")
+        return bytes(answer.SerializeToString())
+
+    def _job(self, request: Message, raw: bytes, caller: Caller) -> Job:
         """Objectives are for what looks like an LLM's request: one that limits its answer."""
-        job = caller.job(_prompt_tokens(request), streams=False)
+        if b"shared_memory_region" in raw:
+            _refuse_shared_memory(request)
+        job = caller.job(1, streams=False)
+        job.needs_tokens, answer_tokens = True, 0
         for index, tensor in enumerate(request.inputs):
-            if tensor.name in ("stream", "streaming"):
-                raw = request.raw_input_contents[index : index + 1]
-                job.streams = any(raw[0] if raw else tensor.contents.bool_contents)
-            elif tensor.name in ("max_tokens", "request_output_len"):
-                job.objectives = self._config.objectives(request.model_name)
+            if (name := tensor.name) == "input_ids":
+                job.prompt_tokens = min(max(1, math.prod(tensor.shape[:2])), _MAX_WEIGHT_TOKENS)
+            elif name == "text_input":
+                size = len(_raw(request, index)) or sum(map(len, tensor.contents.bytes_contents))
+                job.prompt_tokens = 1 + size // CHARS_PER_TOKEN
+            elif name in ("stream", "streaming"):
+                job.streams = any(_raw(request, index) or tensor.contents.bool_contents)
+            elif name in ("max_tokens", "request_output_len"):
+                job.objectives = self._config().objectives(request.model_name)
+                answer_tokens = int.from_bytes(_raw(request, index)[:4], "little") or max(
+                    tensor.contents.int_contents, default=0
+                )
+        # We cannot count an answer that comes whole, so it is charged as the longest it may be.
+        caller.charge(job.prompt_tokens + (0 if job.streams else max(0, answer_tokens)))
         return job
 
 
-async def _only_response(host: HostedModel, raw: bytes, caller: Caller) -> bytes:
-    """Triton refuses ModelInfer on a model that may stream, even when it would answer once."""
-    answer = None
-    async with aclosing(host.replica.upstream.stream(raw, caller.deadline_s)) as responses:
-        async for _, response in responses:
-            if answer is not None and answer.outputs and response.outputs:
-                raise InvalidRequest(f"{host.name} gave several responses; use ModelStreamInfer")
-            if answer is None or response.outputs:
-                answer = response
-    if answer is None:
-        raise RequestError(Code.INTERNAL, f"{host.name} gave no response")
-    return bytes(answer.SerializeToString())
+def _raw(request: Message, index: int) -> bytes:
+    contents = request.raw_input_contents
+    return bytes(contents[index]) if index < len(contents) else b""
 
 
-def _addressed(host: HostedModel, request: Message, raw: bytes) -> bytes:
-    """The request under the pool's own name for the model. Protobuf keeps a field's last value."""
-    if host.name == request.model_name:
+def _addressed(host: HostedModel, request: Message, raw: bytes, caller: Caller) -> bytes:
+    """With the pool's own name for the model, and the tenant's salt.
+
+    Protobuf joins two messages that are sent as one, and keeps a field's last value.
+    """
+    if host.name == request.model_name and not caller.salt:
         return raw
-    return raw + bytes(wire.new_request(host.name, ()).SerializeToString())
-
-
-def _prompt_tokens(request: Message) -> int:
-    for index, tensor in enumerate(request.inputs):
-        if tensor.name == "input_ids":
-            return min(max(1, math.prod(tensor.shape[:2])), _MAX_WEIGHT_TOKENS)
-        if tensor.name == "text_input":
-            raw = request.raw_input_contents[index : index + 1]
-            return 1 + sum(map(len, raw or tensor.contents.bytes_contents)) // CHARS_PER_TOKEN
-    return 1
+    if caller.salt and LLM_NAMES_PARAMETER in host.config.parameters:
+        raise RequestError(
+            Code.PERMISSION_DENIED, f"{host.name} cannot keep tenants apart; name an intent"
+        )
+    salted = bool(caller.salt and host.takes_salt)
+    if salted and any(tensor.name == "cache_salt" for tensor in request.inputs):
+        raise InvalidRequest("cache_salt is set by the gateway; leave it out")
+    extra = wire.new_request(
+        host.name, [tokens.INPUTS["cache_salt"].of(caller.salt.encode())] * salted
+    )
+    if salted and not request.raw_input_contents:
+        del extra.raw_input_contents[:]
+        extra.inputs[0].contents.bytes_contents.append(caller.salt.encode())
+    return raw + bytes(extra.SerializeToString())
 
 
 def _is_stop(request: Message) -> bool:
-    return any(tensor.name == "stop" for tensor in request.inputs)
+    return any(
+        tensor.name == "stop" and any(_raw(request, index) or tensor.contents.bool_contents)
+        for index, tensor in enumerate(request.inputs)
+    )
 
 
 def _refuse_shared_memory(request: Message) -> None:

@@ -1,31 +1,40 @@
-"""Running each model's router on the real clock, and holding a request's lease while it lasts."""
+"""Running each model's router on the real clock, over the replicas that are fit to be used."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Collection
 from random import Random
 
-from headrace.core.config.schema import GatewaySettings
+from headrace.core.config.gateway import GatewaySettings
 from headrace.core.errors import Code, Overloaded, RequestError
 from headrace.scheduler.fleet import Fleet
+from headrace.scheduler.policy.health import Fault, RetryBudget
 from headrace.scheduler.policy.jobs import Job
 from headrace.scheduler.policy.lease import Lease
 from headrace.scheduler.policy.load import ModelLoad
 from headrace.scheduler.policy.router import TICK_S, Refused, Router, Verdicts
 from headrace.scheduler.replica import HostedModel
-from headrace.scheduler.upstreams.triton import Unreachable
+
+logger = logging.getLogger(__name__)
 
 Placed = tuple[HostedModel, Lease]
 
 
 class Placement:
     def __init__(self, settings: GatewaySettings, fleet: Fleet) -> None:
+        self.retries: Counter[tuple[str, str]] = Counter()
+        """By model, and whether each was a retry, a hedge or a resume."""
         self._settings = settings
         self._fleet = fleet
-        self._lines: dict[tuple[str, str], _Line] = {}
-        fleet.on_change = self._refresh
+        self._lines: dict[tuple[str, str], Line] = {}
+        fleet.on_change = self.refresh
+
+    def configure(self, settings: GatewaySettings) -> None:
+        self._settings = settings
+        for line in self._lines.values():
+            line.router.configure(settings.policy, settings.max_waiting, settings.tenant_shares)
 
     def waiting(self) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -33,57 +42,79 @@ class Placement:
             counts[name] += line.router.waiting.count
         return counts
 
-    @asynccontextmanager
-    async def place(
-        self, name: str, job: Job, version: str = "", on: HostedModel | None = None
-    ) -> AsyncIterator[Placed]:
-        """Wait for a replica that holds a known model, unless the job has to go `on` one."""
-        if on is None and (version or not self._fleet.expected[name]):
-            self._fleet.hosts(name, version)  # which raises if there is none
-        line = self._lines.get((name, version)) or self._open(name, version)
-        host, lease = (
-            (on, line.router.book(on.load, job, time.monotonic())) if on else await line.place(job)
-        )
-        self._fleet.placed[host.replica.spec.name, host.name] += 1
-        try:
-            yield host, lease
-        except Unreachable as error:
-            host.replica.mark_down(str(error))
-            raise
-        finally:
-            lease.release(time.monotonic())
-
-    def _open(self, name: str, version: str) -> "_Line":
-        settings = self._settings
-        router = Router(settings.policy, Random(), settings.max_waiting, settings.tenant_shares)
-        self._lines[name, version] = line = _Line(name, router)
-        self._refresh()
+    def line(self, name: str, version: str = "") -> "Line":
+        """Of a known model."""
+        if (line := self._lines.get((name, version))) is None:
+            if version:
+                self._fleet.hosts(name, version)  # or clients could invent lines without end
+            settings = self._settings
+            router = Router(settings.policy, Random(), settings.max_waiting, settings.tenant_shares)
+            self._lines[name, version] = line = Line(name, version, router, self._fleet)
+            line.refresh()
         return line
 
-    def _refresh(self) -> None:
-        for (name, version), line in self._lines.items():
-            hosts = self._fleet.directory.hosts.get(name, ())
-            line.set_hosts([each for each in hosts if not version or version in each.versions])
-            if not line.hosts and not self._fleet.expected[name]:
-                line.fail_all(RequestError(Code.UNAVAILABLE, f"no replica that holds {name} is up"))
+    def refresh(self) -> None:
+        for line in self._lines.values():
+            line.refresh()
+
+    def blame(self, host: HostedModel, fault: Fault, error: RequestError) -> None:
+        health, now_s = host.load.health, time.monotonic()
+        if fault is Fault.UNREACHED:
+            host.replica.mark_down(str(error))
+        elif isinstance(error, Overloaded):
+            health.resting_until_s = now_s + error.retry_after_s
+            asyncio.get_running_loop().call_later(error.retry_after_s + TICK_S, self.refresh)
+            self.refresh()
+        elif fault in (Fault.SERVER, Fault.LOST) and health.failed(now_s):
+            logger.warning(
+                "%s on %s is ejected: it keeps failing", host.name, host.replica.spec.name
+            )
+            self.refresh()
 
 
-class _Line:
-    """A job that waits has a future as its owner. It gets its lease, or an error as a value."""
+class Line:
+    """One model's queue. A job that waits owns a future, which gets its lease or its error."""
 
-    def __init__(self, name: str, router: Router) -> None:
+    def __init__(self, name: str, version: str, router: Router, fleet: Fleet) -> None:
+        self.name = name
         self.router = router
+        self.budget = RetryBudget()
         self.hosts: dict[ModelLoad, HostedModel] = {}
-        self._name = name
+        self._version = version
+        self._fleet = fleet
         self._ticking = False
 
-    def set_hosts(self, hosts: list[HostedModel]) -> None:
-        self.hosts = {host.load: host for host in hosts}
-        self.router.set_replicas(list(self.hosts), time.monotonic())
+    def refresh(self) -> None:
+        """If every replica is ejected, the fault may be in how we judge them, so all are used."""
+        now_s = time.monotonic()
+        awake = [each for each in self._holders() if each.load.health.resting_until_s <= now_s]
+        fit = [each for each in awake if not each.load.health.ejected] or awake
+        self.hosts = {host.load: host for host in fit}
+        self.router.set_replicas(list(self.hosts), now_s)
+        if not fit and not self._fleet.expected[self.name]:
+            for job in list(self.router.waiting):
+                self.router.waiting.remove(job)
+                if not job.owner.done():
+                    job.owner.set_result(self._absence())
 
-    async def place(self, job: Job) -> Placed:
+    def has_other_than(self, tried: Collection[ModelLoad]) -> bool:
+        return any(load not in tried for load in self.hosts)
+
+    def book(self, host: HostedModel, job: Job) -> Placed:
+        return self._placed(host, self.router.book(host.load, job, time.monotonic()))
+
+    def offer(self, job: Job) -> Placed | None:
+        """Place a job now if that can be done, as it nearly always can."""
+        if not self.hosts and not self._fleet.expected[self.name]:
+            raise self._absence()
+        if not job.avoid:
+            self.budget.earn()
+        lease = self.router.place(job, time.monotonic())
+        return self._placed(self.hosts[lease.load], lease) if lease else None
+
+    async def wait(self, job: Job) -> Placed:
         job.owner = future = asyncio.get_running_loop().create_future()
-        self._deliver(self.router.submit(job, time.monotonic()))
+        self._deliver(self.router.hold(job, time.monotonic()))
         try:
             result: Placed | RequestError = await future
         except asyncio.CancelledError:
@@ -95,11 +126,20 @@ class _Line:
             raise result
         return result
 
-    def fail_all(self, error: RequestError) -> None:
-        for job in list(self.router.waiting):
-            self.router.waiting.remove(job)
-            if not job.owner.done():
-                job.owner.set_result(error)
+    def _holders(self) -> list[HostedModel]:
+        hosts = self._fleet.directory.hosts.get(self.name, ())
+        return [each for each in hosts if not self._version or self._version in each.versions]
+
+    def _absence(self) -> RequestError:
+        if resting := [each.load.health.resting_until_s for each in self._holders()]:
+            return Overloaded(
+                f"the upstream of {self.name} is busy", max(0, min(resting) - time.monotonic())
+            )
+        return RequestError(Code.UNAVAILABLE, f"no replica that holds {self.name} is up")
+
+    def _placed(self, host: HostedModel, lease: Lease) -> Placed:
+        self._fleet.placed[host.replica.spec.name, host.name] += 1
+        return host, lease
 
     def _deliver(self, verdicts: Verdicts) -> None:
         for job, verdict in verdicts:
@@ -109,7 +149,7 @@ class _Line:
             elif job.owner.done():  # it was cancelled a moment ago
                 verdict.release(time.monotonic())
             else:
-                job.owner.set_result((self.hosts[verdict.load], verdict))
+                job.owner.set_result(self._placed(self.hosts[verdict.load], verdict))
         if self.router.waiting.count and not self._ticking:
             self._ticking = True
             asyncio.get_running_loop().call_later(TICK_S, self._tick)
@@ -121,11 +161,11 @@ class _Line:
     def _error(self, refused: Refused) -> RequestError:
         if refused.reason == "deadline":
             return RequestError(
-                Code.DEADLINE_EXCEEDED, f"{self._name} had no room before the deadline"
+                Code.DEADLINE_EXCEEDED, f"{self.name} had no room before the deadline"
             )
         problem = (
             "has a full queue"
             if refused.reason == "full"
             else "cannot answer within its objectives"
         )
-        return Overloaded(f"{self._name} {problem}", refused.retry_after_s)
+        return Overloaded(f"{self.name} {problem}", refused.retry_after_s)

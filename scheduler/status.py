@@ -3,15 +3,17 @@
 import time
 from typing import Any
 
-from headrace.scheduler.catalog import Catalog
+from headrace.core.addresses import ReplicaAddress
 from headrace.scheduler.fleet import Fleet
 from headrace.scheduler.replica import HostedModel, Replica
+from headrace.scheduler.service import Service
 
 
-def fleet_status(fleet: Fleet, catalog: Catalog, policy: str) -> dict[str, Any]:
+def fleet_status(service: Service) -> dict[str, Any]:
+    fleet, catalog = service.fleet, service.catalog
     return {
-        "ready": catalog.can_serve,
-        "policy": policy,
+        "ready": service.ready,
+        "policy": service.config.gateway.policy,
         "models": {name: {"ready": catalog.is_ready(name)} for name in catalog.names()},
         "replicas": [_replica(fleet, replica) for _, replica in sorted(fleet.replicas.items())],
         "conflicts": [str(conflict) for conflict in fleet.directory.conflicts],
@@ -19,13 +21,15 @@ def fleet_status(fleet: Fleet, catalog: Catalog, policy: str) -> dict[str, Any]:
 
 
 def _replica(fleet: Fleet, replica: Replica) -> dict[str, Any]:
+    address = replica.spec.address
     return {
         "name": replica.spec.name,
-        "grpc": replica.spec.address.grpc,
-        "metrics": replica.spec.address.metrics,
+        "grpc": address.grpc if isinstance(address, ReplicaAddress) else None,
+        "metrics": replica.spec.metrics_address,
+        "draining": replica.draining,
         "up": replica.up,
         "problem": replica.problem,
-        "in_flight": replica.load.requests,
+        "in_flight": replica.load.total,
         "prefill_tokens": replica.load.prefill_tokens,
         "gpu_utilization": replica.report.gpu_utilization if replica.report else None,
         "models": {name: _model(fleet, model) for name, model in sorted(replica.models.items())},
@@ -38,7 +42,8 @@ def _model(fleet: Fleet, model: HostedModel) -> dict[str, Any]:
     gauges = replica.report.engines.get(model.name) if foreign and replica.report else None
     return {
         "requests": fleet.placed[replica.spec.name, model.name],
-        "in_flight": model.load.requests,
+        "in_flight": model.load.requests + model.load.siblings,
+        "ejected": model.load.health.ejected,
         "signal": foreign.signal if foreign else "missing",
         "from_others": foreign.requests if foreign else None,
         "kv_share": gauges.kv_share if gauges else None,

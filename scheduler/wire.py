@@ -64,6 +64,18 @@ def read_outputs(response: Message) -> dict[str, Tensor]:
     return {tensor.name: tensor for tensor in tensors}
 
 
+def read_tokens(response: Message) -> Sequence[int]:
+    """Of the token contract, less any padding. This runs for every token, so it reads no more."""
+    found = dict(
+        zip([each.name for each in response.outputs], response.raw_output_contents, strict=False)
+    )
+    if "output_ids" not in found:
+        return ()
+    return struct.unpack_from(
+        f"<{_LENGTH.unpack_from(found['sequence_length'])[0]}i", found["output_ids"]
+    )
+
+
 def new_request(model: str, tensors: Iterable[Tensor], outputs: Iterable[str] = ()) -> Message:
     request = service_pb2.ModelInferRequest(model_name=model)
     _write(tensors, request.inputs, request.raw_input_contents)
@@ -74,6 +86,10 @@ def new_request(model: str, tensors: Iterable[Tensor], outputs: Iterable[str] = 
 
 def write_outputs(response: Message, tensors: Iterable[Tensor]) -> None:
     _write(tensors, response.outputs, response.raw_output_contents)
+
+
+def pack_bytes(value: bytes) -> bytes:
+    return _LENGTH.pack(len(value)) + value
 
 
 def flag(message: Message, name: str) -> bool:
@@ -89,7 +105,7 @@ def _write(tensors: Iterable[Tensor], headers: Message, contents: Message) -> No
     for tensor in tensors:
         headers.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         if tensor.datatype == "BYTES":
-            contents.append(b"".join(_LENGTH.pack(len(value)) + value for value in tensor.values))
+            contents.append(b"".join(map(pack_bytes, tensor.values)))
         else:
             layout = f"<{len(tensor.values)}{_FORMATS[tensor.datatype][0]}"
             contents.append(struct.pack(layout, *tensor.values))

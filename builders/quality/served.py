@@ -24,13 +24,12 @@ _MAX_POSITIONS = 1024
 
 
 async def generate(address: str, model: str, requests: Sequence[TokenRequest]) -> list[list[int]]:
-    upstream = TritonUpstream(address)
+    upstream = TritonUpstream.to_gateway(address)
     places = asyncio.Semaphore(_AT_ONCE)
 
     async def answer(request: TokenRequest) -> list[int]:
         async with places:
-            responses = upstream.generate(model, request, time.monotonic() + _TIMEOUT_S)
-            return [token async for tokens in responses for token in tokens]
+            return await upstream.generate(model, request, time.monotonic() + _TIMEOUT_S)
 
     try:
         async with asyncio.TaskGroup() as group:

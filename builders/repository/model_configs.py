@@ -6,7 +6,8 @@ from tritonclient.grpc import model_config_pb2
 
 from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.builders.tensorrt.model_config import declare_engine, engine_parameters
-from headrace.core.config.schema import Classifier, Encoder, Llm, Section
+from headrace.core.config.schema import Classifier, Encoder, Llm
+from headrace.core.config.sections import Section
 from headrace.core.contracts import encoders, text, tokens
 from headrace.core.contracts.model_config import ModelConfig, declare
 from headrace.core.contracts.tensors import TensorSpec

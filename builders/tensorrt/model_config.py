@@ -11,7 +11,7 @@ ENGINE_PARAMETER = "gpt_model_path"
 # The backend reads these with no fallback, so they must be there even if empty.
 REQUIRED_PARAMETERS = ("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend")
 
-_OURS_ALONE = ("return_error", "error")
+_OURS_ALONE = ("cache_salt", "return_error", "error")
 _BATCH_REQUESTS = 64  # that Triton hands over at once; the engine does its own batching
 
 

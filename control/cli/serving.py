@@ -6,8 +6,15 @@ from typing import Any
 
 import click
 
-from headrace.control.cli.options import PORT, config_option, json_option, objective_options
-from headrace.core.names import DEFAULT_POLICY, ENSEMBLE, POLICY_NAMES
+from headrace.control.cli.options import (
+    PATH,
+    PORT,
+    POSITIVE,
+    config_option,
+    json_option,
+    objective_options,
+)
+from headrace.core.names import DEFAULT_POLICY, ENSEMBLE, POLICY_NAMES, PRIORITIES
 
 
 @click.command()
@@ -28,15 +35,24 @@ def demo(**options: Any) -> None:
     help="Front a running Triton server, with no config. Repeat it for each. Metrics are read "
     "from the next port, or from HOST:PORT,metrics=PORT.",
 )
+@click.option("--openai", multiple=True, metavar="URL", help="Or an OpenAI-compatible one: .../v1")
+@click.option("--openai-key-env", metavar="NAME", help="The variable that holds its key.")
 @click.option("--tokenizer", metavar="ID_OR_DIR", help="With --triton: token-id models take text.")
 @click.option("--host", metavar="HOST", help="Where to listen.  [default: 127.0.0.1]")
 @click.option("--http-port", type=PORT, metavar="PORT", help="[default: 8000]")
 @click.option("--grpc-port", type=PORT, metavar="PORT", help="[default: 8001]")
 @click.option("--metrics-port", type=PORT, metavar="PORT", help="[default: 8002]")
+@click.option(
+    "--workers", type=click.IntRange(1, 256), metavar="N", help="Processes.  [default: 1]"
+)
+@click.option("--keys-file", metavar="FILE", help="API keys, from `headrace key create`.")
+@click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no keys.")
+@click.option("--share-prefix-cache", is_flag=True, help="Let tenants share cached prefixes.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text]")
 @click.option("--policy", type=click.Choice(POLICY_NAMES), help=f"[default: {DEFAULT_POLICY}]")
 @objective_options
 def serve(**options: Any) -> None:
-    """Serve a config, or front running Triton servers."""
+    """Serve a config, or front running servers. SIGHUP reloads, and SIGTERM drains."""
     from headrace.control.commands.serve import serve
 
     serve(**options)
@@ -83,4 +99,50 @@ def doctor(**options: Any) -> None:
     sys.exit(0 if doctor(**options) else 1)
 
 
-COMMANDS = [demo, serve, ask, status, doctor]
+@click.group()
+def key() -> None:
+    """Make, list and revoke API keys."""
+
+
+keys_file_option = click.option(
+    "--keys-file", "path", type=PATH, default="keys.json", show_default=True, metavar="FILE"
+)
+
+
+@key.command()
+@click.argument("name")
+@keys_file_option
+@click.option("--tenant", default="default", show_default=True)
+@click.option("--model", "models", multiple=True, metavar="NAME", help="[default: all]")
+@click.option("--priority", type=click.Choice(PRIORITIES), help="[default: the intent's]")
+@click.option("--requests-per-minute", type=POSITIVE, metavar="N")
+@click.option("--tokens-per-minute", type=POSITIVE, metavar="N")
+@click.option("--admin", is_flag=True, help="It may see the fleet and reload the config.")
+def create(**options: Any) -> None:
+    """Make a key, and print it once."""
+    from headrace.control.commands.key import create
+
+    create(**options)
+
+
+@key.command("list")
+@keys_file_option
+@json_option
+def list_keys(**options: Any) -> None:
+    """List the keys and their limits."""
+    from headrace.control.commands.key import list_keys
+
+    list_keys(**options)
+
+
+@key.command()
+@click.argument("name")
+@keys_file_option
+def revoke(**options: Any) -> None:
+    """Remove a key."""
+    from headrace.control.commands.key import revoke
+
+    revoke(**options)
+
+
+COMMANDS = [demo, serve, ask, status, doctor, key]

@@ -7,11 +7,12 @@ from rich.table import Table
 from headrace.control.client import Reply, ask
 from headrace.control.commands.ask import summary
 from headrace.control.commands.serve import with_options
-from headrace.control.stack import run_stack
-from headrace.control.terminal import console, log_to_stderr, notes, print_json, printable
+from headrace.control.stack import Stack
+from headrace.control.terminal import console, notes, print_json, printable
 from headrace.core.config.loading import load_config
 from headrace.core.names import ENSEMBLE
 from headrace.scheduler.gateway import Endpoints
+from headrace.scheduler.logs import log_to_stderr
 
 PROMPTS = (
     "You have an issues.",
@@ -42,7 +43,7 @@ def demo(*, as_json: bool) -> None:
             notes.print('\nNext: `headrace serve`, then `headrace ask "Your text"`.', style="dim")
 
     any_ports = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
-    run_stack(with_options(load_config(), any_ports), send_examples)
+    Stack(lambda: with_options(load_config(), any_ports)).run(send_examples)
 
 
 def _show(reply: Reply) -> None:

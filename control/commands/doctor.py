@@ -22,6 +22,7 @@ from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError, SetupError
 from headrace.core.hub import fetch_text_files
 from headrace.core.machine import installed_version, visible_gpus
+from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.catalog import Codecs
 from headrace.scheduler.fleet import Fleet, configured_replicas
 from headrace.scheduler.gateway import check_ports
@@ -71,7 +72,10 @@ def _examine(config_path: Path | None) -> Iterator[Finding]:
 
 def _checks(config: Config) -> dict[str, Callable[[], str]]:
     """Each check describes what it found, or raises."""
-    checks: dict[str, Callable[[], str]] = {"ports": partial(_ports, config)}
+    checks: dict[str, Callable[[], str]] = {
+        "ports": partial(_ports, config),
+        "keys": partial(_keys, config),
+    }
     if replicas := sum(config.local_pools.values()):
         checks["local serving"] = _local_serving
         checks["shared memory"] = partial(_shared_memory, replicas)
@@ -93,6 +97,11 @@ def _ports(config: Config) -> str:
     gateway = config.gateway
     check_ports(gateway)
     return f"{gateway.http_port}, {gateway.grpc_port} and {gateway.metrics_port} are free"
+
+
+def _keys(config: Config) -> str:
+    found = load_keys(config)
+    return f"{len(found.keys)} in {config.gateway.keys_file}" if found else "none are needed"
 
 
 def _local_serving() -> str:
@@ -144,8 +153,8 @@ def _replica(config: Config, spec: ReplicaSpec) -> str:
             wanted = {membership.model_name for membership in spec.memberships.values()}
             if missing := ", ".join(sorted(wanted - replica.models.keys())):
                 raise SetupError(f"it does not hold {missing}; see the pool's model_name")
-            if replica.report is None:
-                raise SetupError(f"it is up, but there are no metrics at {spec.address.metrics}")
+            if spec.metrics_address and replica.report is None:
+                raise SetupError(f"it is up, but there are no metrics at {spec.metrics_address}")
             return f"holds {', '.join(replica.models)}"
 
     return asyncio.run(look())

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import time
 from contextlib import closing, suppress
 from typing import Any
@@ -14,6 +15,8 @@ from rich.text import Text
 
 from headrace.control.terminal import console, print_json, printable
 from headrace.core.errors import SetupError
+from headrace.core.names import KEY_VARIABLE
+from headrace.scheduler.tls import client_context, tls_from_environment
 
 _WATCH_PERIOD_S = 1.0
 _TIMEOUT_S = 5.0
@@ -31,11 +34,23 @@ def status(address: str, *, watch: bool, as_json: bool) -> None:
 
 
 def _fetch(address: str) -> dict[str, Any]:
+    host, tls = address.rpartition("//")[2].rstrip("/"), tls_from_environment()
+    key = os.environ.get(KEY_VARIABLE)
     try:
-        host = address.removeprefix("http://").rstrip("/")
-        with closing(http.client.HTTPConnection(host, timeout=_TIMEOUT_S)) as connection:
-            connection.request("GET", "/status")
-            fleet = json.load(connection.getresponse())
+        connection = http.client.HTTPConnection(host, timeout=_TIMEOUT_S)
+        if tls:
+            connection = http.client.HTTPSConnection(
+                host, timeout=_TIMEOUT_S, context=client_context(tls)
+            )
+        with closing(connection):
+            connection.request(
+                "GET", "/status", headers={"Authorization": f"Bearer {key}"} if key else {}
+            )
+            fleet = json.load(reply := connection.getresponse())
+        if reply.status in (401, 403):
+            raise SetupError(
+                f"the gateway refused; put an admin key in {KEY_VARIABLE}, or use localhost"
+            )
     except (OSError, ValueError, http.client.HTTPException):
         fleet = None
     if not isinstance(fleet, dict) or "replicas" not in fleet:
@@ -94,5 +109,5 @@ def _cells(model: dict[str, Any]) -> list[str]:
         str(model["in_flight"]),
         "-" if others is None else f"{others:.0f}",
         "-" if kv_share is None else f"{kv_share:.0%}",
-        model["signal"],
+        model["signal"] + ", ejected" * model["ejected"],
     ]

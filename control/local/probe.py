@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +28,10 @@ async def warm_up(address: str, config: Config, pool: str) -> None:
     deadline_s = time.monotonic() + _WARM_UP_TIMEOUT_S
     try:
         for name in config.llms_in(pool):
-            tokens = upstream.generate(name, TokenRequest([0], max_tokens=1), deadline_s)
-            async with aclosing(tokens):
-                await anext(tokens)
+            await upstream.generate(name, TokenRequest([0], max_tokens=1), deadline_s)
         for name in config.encoders_in(pool):
             request = wire.new_request(name, [write_texts(["warm-up"])])
-            await upstream.infer(request.SerializeToString(), deadline_s)
+            await upstream.infer(request.SerializeToString(), deadline_s).read()
     except RequestError as error:
         raise SetupError(f"a model failed its first request: {error}") from None
     finally:

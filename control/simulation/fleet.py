@@ -13,7 +13,8 @@ from headrace.control.simulation.batcher import Batcher, Sequence
 from headrace.control.simulation.profiles import Profile
 from headrace.control.traffic.results import Outcome, Results, Standard
 from headrace.control.traffic.workloads import Request
-from headrace.core.config.schema import GatewaySettings, Objectives
+from headrace.core.config.gateway import GatewaySettings
+from headrace.core.config.sections import Objectives
 from headrace.core.names import DEFAULT_POLICY, PolicyName
 from headrace.scheduler.policy.jobs import Job
 from headrace.scheduler.policy.lease import Lease

@@ -13,10 +13,10 @@ from headrace.control.traffic.workloads import (
     synthetic,
     with_poisson_arrivals,
 )
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from headrace.core.errors import ConfigError
 from headrace.core.tables import read_texts
-from headrace.scheduler.dispatch import CHARS_PER_TOKEN
+from headrace.scheduler.answers import CHARS_PER_TOKEN
 
 
 def choose_requests(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from headrace.scheduler.policy.objectives import Timing
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}

@@ -14,6 +14,8 @@ from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import RequestError
 from headrace.scheduler import wire
 from headrace.scheduler.policy.jobs import BLOCK_TOKENS
+from headrace.scheduler.upstreams.openai import DONE
+from headrace.scheduler.upstreams.sse import EventParser
 from headrace.scheduler.upstreams.triton import TritonUpstream
 
 # Each is one token, with the space before it, in every common tokenizer.
@@ -41,7 +43,7 @@ def prompt_for(request: Request, source: Random) -> str:
 
 class TritonTarget:
     def __init__(self, address: str, model: str, timeout_s: float, *, exact: bool) -> None:
-        self._upstream = TritonUpstream(address)
+        self._upstream = TritonUpstream.to_gateway(address)
         self._model = model
         self._timeout_s = timeout_s
         self._exact = exact
@@ -55,13 +57,13 @@ class TritonTarget:
         if self._exact and request.text is None:
             values["min_tokens"] = request.output_tokens
         message = wire.new_request(self._model, [INPUTS[name].of(x) for name, x in values.items()])
-        responses = self._upstream.stream(
+        responses = self._upstream.responses(
             message.SerializeToString(), time.monotonic() + self._timeout_s
         )
         tokens = None
         try:
             async with aclosing(responses):
-                async for _, response in responses:
+                async for response in responses:
                     outputs = wire.read_outputs(response)
                     if "text_output" in outputs and any(outputs["text_output"].values):
                         on_text()
@@ -116,10 +118,11 @@ class OpenAiTarget:
 
 async def _read_events(response: aiohttp.ClientResponse, on_text: Callable[[], None]) -> int | None:
     tokens, finished = None, False
-    async for line in response.content:
-        if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
-            continue
-        event: dict[str, Any] = json.loads(line[5:])
+    parser = EventParser()
+    async for data in (
+        each async for chunk in response.content.iter_any() for each in parser.feed(chunk)
+    ):
+        event: dict[str, Any] = {} if data == DONE else json.loads(data)
         if event.get("error"):
             raise Failed("error event", str(event["error"]))
         for choice in event.get("choices") or ():

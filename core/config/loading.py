@@ -9,13 +9,17 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from headrace.core.config.schema import Config, Section, WrongKey
+from headrace.core.config.schema import Config
+from headrace.core.config.sections import Section, WrongKey
 from headrace.core.errors import ConfigError
 
 DEFAULT_CONFIG = Path(str(resources.files("headrace.configs") / "default.yaml"))
 MAX_CONFIG_BYTES = 4 << 20
 
-_PATH_KEYS = ("calibration", "grammar", "head", "store", "texts")
+_PATH_KEYS = (
+    *("calibration", "grammar", "head", "store", "texts"),
+    *("ca", "certificate", "client_ca", "key_file", "keys_file", "private_key"),
+)
 _SECTION = "expected keys and values, indented under it"
 _PROBLEMS = {
     "missing": "this key is required; add it",

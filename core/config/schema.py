@@ -1,13 +1,10 @@
 """Every key of the config file. docs/configuration.md explains them."""
 
-import math
-from functools import cached_property
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -15,62 +12,16 @@ from pydantic import (
 )
 
 from headrace.core.addresses import ReplicaAddress
+from headrace.core.config.gateway import GatewaySettings
+from headrace.core.config.sections import Name, Objectives, Section, Share, Text, WrongKey
 from headrace.core.errors import suggest
 from headrace.core.names import (
     CLASSIFIER,
-    DEFAULT_POLICY,
     RESERVED_NAMES,
-    PolicyName,
     Priority,
-    check_name,
 )
 
-Name = Annotated[str, AfterValidator(check_name)]
-Text = Annotated[str, Field(min_length=1)]
-Port = Annotated[int, Field(ge=0, le=65535)]
-Share = Annotated[float, Field(ge=0, le=1)]
 Runtime = Literal["torch", "tensorrt-llm", "tensorrt-llm-api"]
-
-
-class WrongKey(ValueError):
-    """A problem that a section's validator found at a key inside that section."""
-
-    def __init__(self, *path: str, problem: str) -> None:
-        super().__init__(problem)
-        self.path = path
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _reject_unknown_keys(cls, given: Any) -> Any:
-        if given is None:  # a heading with nothing under it
-            return {}
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                hint = suggest(str(key), cls.model_fields)
-                raise WrongKey(str(key), problem=f"unknown key; {hint}")
-        return given
-
-
-class Objectives(Section):
-    ttft_ms: PositiveFloat | None = None
-    tpot_ms: PositiveFloat | None = None
-    total_ms: PositiveFloat | None = None
-
-    @cached_property
-    def first_token_s(self) -> float:
-        return (self.ttft_ms or math.inf) / 1000
-
-    @cached_property
-    def per_token_s(self) -> float:
-        return (self.tpot_ms or math.inf) / 1000
-
-    @cached_property
-    def total_s(self) -> float:
-        return (self.total_ms or math.inf) / 1000
 
 
 def _check_address(text: str) -> str:
@@ -155,11 +106,40 @@ class Gate(Section):
         return [key for key in cls.model_fields if key.startswith(("max_", "min_"))]
 
 
+class OpenAiServer(Section):
+    url: Text
+    model: Text | None = None
+    key_env: Text | None = None
+    key_file: Text | None = None
+
+    @model_validator(mode="after")
+    def _is_sound(self) -> Self:
+        if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.url):
+            raise WrongKey("url", problem="it must be like https://HOST/v1, with no key in it")
+        if self.key_env and self.key_file:
+            raise WrongKey("key_file", problem="give either key_env or key_file")
+        return self
+
+
+class ClientTls(Section):
+    ca: Text | None = None
+    certificate: Text | None = None
+    private_key: Text | None = None
+
+    @model_validator(mode="after")
+    def _has_a_whole_pair(self) -> Self:
+        if bool(self.certificate) != bool(self.private_key):
+            raise ValueError("give both certificate and private_key, or neither")
+        return self
+
+
 class Pool(Section):
     """Interchangeable replicas: started here, or already running."""
 
     replicas: PositiveInt | None = None
     triton: list[Annotated[str, AfterValidator(_check_address)]] = []
+    openai: OpenAiServer | None = None
+    tls: ClientTls | None = None
     model_name: Text | None = None
     build: bool = False
     engine: EngineSettings | None = None
@@ -168,13 +148,15 @@ class Pool(Section):
     @property
     def is_built(self) -> bool:
         """Whether its repository is ours."""
-        return self.build or not self.triton
+        return bool(self.replicas or (self.build and self.triton))
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> Self:
-        if bool(self.replicas) == bool(self.triton):
-            raise ValueError("give either `replicas: N` or `triton: [HOST:PORT, ...]`")
-        if self.model_name and self.is_built:
+        if sum(map(bool, (self.replicas, self.triton, self.openai))) != 1:
+            raise ValueError("give one of `replicas: N`, `triton: [HOST:PORT, ...]` and `openai:`")
+        if self.tls and self.replicas:
+            raise WrongKey("tls", problem="local replicas listen only on loopback; remove it")
+        if self.model_name and (self.is_built or self.openai):
             problem = "only a `triton` pool that Headrace does not build takes it; remove it"
             raise WrongKey("model_name", problem=problem)
         return self
@@ -187,6 +169,20 @@ class Checkpoint(Section):
 
 class Pooled(Checkpoint):
     pools: Annotated[dict[Name, Pool], Field(min_length=1)] = {"local": Pool(replicas=1)}
+
+    @property
+    def is_openai(self) -> bool:
+        """Whether only OpenAI-compatible servers serve it, which need no tokenizer of ours."""
+        return all(pool.openai for pool in self.pools.values())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _openai_pools_need_no_source(cls, given: Any) -> Any:
+        pools = given.get("pools") if isinstance(given, dict) else None
+        if isinstance(pools, dict) and pools:
+            kinds = (isinstance(each, dict) and "openai" in each for each in pools.values())
+            return {"source": "(none)"} | given if all(kinds) else given
+        return given
 
 
 class Llm(Pooled):
@@ -248,21 +244,6 @@ class Intent(Section):
         if "{text}" not in self.template:
             raise WrongKey("template", problem="add {text} where the client's text goes")
         return self
-
-
-class GatewaySettings(Section):
-    host: Text = "127.0.0.1"
-    http_port: Port = 8000
-    grpc_port: Port = 8001
-    metrics_port: Port = 8002
-    policy: PolicyName = DEFAULT_POLICY
-    slo: Objectives | None = None
-    request_timeout_s: PositiveFloat = 600
-    scrape_interval_s: Annotated[float, Field(ge=0.01)] = 0.5
-    max_waiting: PositiveInt = 1024
-    tenant_shares: dict[Name, PositiveFloat] = {}
-    max_message_mb: Annotated[int, Field(ge=1, le=2047)] = 64
-    max_requests_per_stream: PositiveInt = 1024
 
 
 def _holds(pool: str, model: Pooled) -> bool:

@@ -22,6 +22,7 @@ INPUTS = by_name(
     TensorSpec("len_penalty", "FP32"),
     TensorSpec("embedding_bias", "FP32", (-1,)),
     TensorSpec("return_error", "BOOL"),
+    TensorSpec("cache_salt", "BYTES"),
 )
 
 OUTPUTS = by_name(
@@ -58,6 +59,8 @@ def write_request(request: TokenRequest) -> list[Tensor]:
         tensors.append(_write_sequences("stop_words_list", request.stop_sequences))
     if request.banned_sequences:
         tensors.append(_write_sequences("bad_words_list", request.banned_sequences))
+    if request.cache_salt:
+        tensors.append(INPUTS["cache_salt"].of(request.cache_salt.encode()))
     return tensors
 
 
@@ -91,6 +94,7 @@ def read_request(inputs: Inputs) -> TokenRequest:
         stop_sequences=_read_sequences(inputs, "stop_words_list"),
         banned_sequences=_read_sequences(inputs, "bad_words_list"),
         stream=inputs.one("streaming", False),
+        cache_salt=inputs.one("cache_salt", b"").decode("latin-1"),
     )
 
 

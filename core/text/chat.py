@@ -6,18 +6,14 @@ import secrets
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headrace.core.errors import InvalidRequest, SetupError
+from headrace.core.requests import Message
 from headrace.core.text.tokenizer import Tokenizer
-
-
-class Message(TypedDict):
-    role: str
-    content: str
 
 
 class ChatTemplate:

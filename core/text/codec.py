@@ -7,7 +7,8 @@ from typing import Any
 from headrace.core.checkpoint import read_settings
 from headrace.core.errors import InvalidRequest, SetupError
 from headrace.core.files import checksum
-from headrace.core.text.chat import ChatTemplate, Message, template_source
+from headrace.core.requests import Message
+from headrace.core.text.chat import ChatTemplate, template_source
 from headrace.core.text.decoding import ANCHOR, IncrementalDecoder
 from headrace.core.text.tokenizer import Tokenizer
 

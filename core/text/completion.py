@@ -1,10 +1,10 @@
 """One request's way from text to tokens and back. The gateway and the router both run it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from headrace.core.config.schema import Intent
 from headrace.core.errors import InvalidRequest
-from headrace.core.intents import conversation
+from headrace.core.intents import chat_messages
 from headrace.core.requests import Finish, TextEvent, TextRequest, TokenRequest, Tokens
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.stops import StopScanner
@@ -19,8 +19,9 @@ class Completion:
         self._end_ids = _end_ids(codec, request)
         self.token_request = _token_request(codec, request, intent, self._end_ids)
         self._stream = request.stream
-        self._decoder = codec.decoder(continues_text=intent is None)
+        self._decoder = codec.decoder(continues_text=not (intent or request.messages))
         self._stops = StopScanner(request.stop_words)
+        self._has_stops = bool(request.stop_words)
         self._unsent = [request.text] if request.echo else []
         self._ended = False
         self.output_tokens = 0
@@ -38,16 +39,18 @@ class Completion:
     def _at_limit(self) -> bool:
         return self.output_tokens >= self.token_request.max_tokens
 
-    def feed(self, tokens: Iterable[int]) -> TextEvent | None:
+    def feed(self, tokens: Sequence[int]) -> TextEvent | None:
         """Take the next tokens, and give what the client should be sent now, if anything."""
-        for token in tokens:
-            if self.done:
-                break
-            if token in self._end_ids:
-                self._ended = True
-                break
-            self.output_tokens += 1
-            self._unsent.append(self._stops.push(self._decoder.push(token)))
+        taken = (
+            [] if self.done else list(tokens[: self.token_request.max_tokens - self.output_tokens])
+        )
+        if ends := [taken.index(each) for each in self._end_ids if each in taken]:
+            taken, self._ended = taken[: min(ends)], True
+        # Only a stop string needs to know at which token it came.
+        for piece in ([each] for each in taken) if self._has_stops else [taken] * bool(taken):
+            if not self.cut_short:
+                self.output_tokens += len(piece)
+                self._unsent.append(self._stops.push(self._decoder.push(*piece)))
         if self._stream and not self.done and (text := self._take_unsent()):
             return TextEvent(text)
         return None
@@ -80,11 +83,10 @@ def _end_ids(codec: TextCodec, request: TextRequest) -> Tokens:
 def _token_request(
     codec: TextCodec, request: TextRequest, intent: Intent | None, end_ids: Tokens
 ) -> TokenRequest:
-    if intent is None:
-        prompt = codec.encode_text(request.text)
-    else:
-        prompt = codec.encode_chat(conversation(intent, request.text))
-    default = (intent and intent.max_tokens) or DEFAULT_MAX_TOKENS
+    messages = chat_messages(request, intent)
+    prompt = codec.encode_chat(messages) if messages else codec.encode_text(request.text)
+    usual = codec.context_tokens if request.messages else DEFAULT_MAX_TOKENS
+    default = (intent and intent.max_tokens) or usual
     wanted = request.max_tokens or max(default, request.min_tokens)
     max_tokens = min(wanted, codec.context_tokens - len(prompt))
     return TokenRequest(

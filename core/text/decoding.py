@@ -21,9 +21,9 @@ class IncrementalDecoder:
         if continues_text:
             self._start_window()
 
-    def push(self, token: int) -> str:
-        """The characters that `token` completes."""
-        self._window.append(token)
+    def push(self, *tokens: int) -> str:
+        """The characters that `tokens` complete."""
+        self._window += tokens
         text = self._tokenizer.decode(self._window)
         whole = text.rstrip(_UNFINISHED)
         new = whole[self._known_chars :]

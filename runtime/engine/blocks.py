@@ -105,5 +105,10 @@ def _digest(sequence: Sequence, index: int) -> bytes:
     while len(digests) <= index:
         start = len(digests) * BLOCK_TOKENS
         tokens = array("i", sequence.tokens[start : start + BLOCK_TOKENS]).tobytes()
-        digests.append(hashlib.sha256((digests[-1] if digests else b"") + tokens).digest())
+        before = (
+            digests[-1]
+            if digests
+            else hashlib.sha256(sequence.request.cache_salt.encode()).digest()
+        )
+        digests.append(hashlib.sha256(before + tokens).digest())
     return digests[index]

@@ -14,7 +14,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from headrace.core.config.schema import Section
+from headrace.core.config.sections import Section
 from headrace.core.contracts import text, tokens
 from headrace.core.contracts.encoders import INTENT
 from headrace.core.contracts.tensors import Tensor

@@ -8,26 +8,27 @@ from tritonclient.grpc import service_pb2
 from headrace.core.contracts import text
 from headrace.core.contracts.model_config import ModelConfig, declare, wire_datatype
 from headrace.core.errors import RequestError
-from headrace.scheduler.catalog import Catalog
-from headrace.scheduler.fleet import Fleet
+from headrace.scheduler.access.gate import Grant
 from headrace.scheduler.frontends.inference import VERSION, check_version
-from headrace.scheduler.metrics import Metrics, Tally
+from headrace.scheduler.metrics import Metrics
+from headrace.scheduler.service import Service
 from headrace.scheduler.wire import Message
 
 _EXTENSIONS = ("model_configuration", "model_repository", "parameters", "sequence", "statistics")
 
 
 class Descriptions:
-    def __init__(self, catalog: Catalog, fleet: Fleet, metrics: Metrics) -> None:
-        self._catalog = catalog
-        self._fleet = fleet
-        self._metrics = metrics
+    def __init__(self, service: Service, grant: Grant | None) -> None:
+        self._service = service
+        self._catalog = service.catalog
+        self._fleet = service.fleet
+        self._grant = grant
 
     async def server_live(self, _: Message) -> Message:
         return service_pb2.ServerLiveResponse(live=True)
 
     async def server_ready(self, _: Message) -> Message:
-        return service_pb2.ServerReadyResponse(ready=self._catalog.can_serve)
+        return service_pb2.ServerReadyResponse(ready=self._service.ready)
 
     async def server_metadata(self, _: Message) -> Message:
         version = importlib.metadata.version("headrace")
@@ -42,7 +43,7 @@ class Descriptions:
 
     async def repository_index(self, request: Message) -> Message:
         index = service_pb2.RepositoryIndexResponse()
-        for name in self._catalog.names():
+        for name in self._catalog.names(self._grant):
             versions = self._ready_versions(name)
             for version in versions:
                 index.models.add(name=name, version=version, state="READY")
@@ -62,14 +63,16 @@ class Descriptions:
         if self._answers_for(request):
             return _metadata(_text_config(request.name))
         host = self._fleet.hosts(request.name, request.version)[0]
-        response = await host.replica.upstream.metadata(host.name, request.version)
+        response = await host.triton.metadata(host.name, request.version)
         response.name = request.name
         return response
 
     async def model_statistics(self, request: Message) -> Message:
         names = [request.name]
         if not request.name:
-            names = [name for name in self._catalog.names() if self._catalog.is_ready(name)]
+            names = [
+                name for name in self._catalog.names(self._grant) if self._catalog.is_ready(name)
+            ]
         requests = [
             service_pb2.ModelStatisticsRequest(name=each, version=request.version) for each in names
         ]
@@ -80,11 +83,14 @@ class Descriptions:
         """Our own count for a name that takes text; for any other, the sum of its replicas'."""
         name = request.name
         if self._answers_for(request):
-            tallies = self._metrics.tallies
-            return [_own_statistics(name, tallies[name, True], tallies[name, False])]
+            return [_own_statistics(name, self._service.metrics)]
         totals: dict[str, Message] = {}
         hosts = self._fleet.hosts(name, request.version)
-        queries = [host.replica.upstream.statistics(host.name, request.version) for host in hosts]
+        queries = [
+            host.triton.statistics(host.name, request.version)
+            for host in hosts
+            if not host.speaks_openai
+        ]
         for answer in await asyncio.gather(*queries, return_exceptions=True):
             if isinstance(answer, RequestError):
                 continue  # it has just gone down, and its counts with it
@@ -97,12 +103,14 @@ class Descriptions:
 
     def _answers_for(self, request: Message) -> bool:
         """Whether the gateway describes this name itself. An unknown name is an error."""
-        self._catalog.require(request.name)
+        self._catalog.require(request.name, self._grant)
         if own := self._catalog.takes_text(request.name):
             check_version(request.name, request.version)
         return own
 
     def _ready_versions(self, name: str) -> list[str]:
+        if self._grant and not self._grant.allows(name):
+            return []
         if self._catalog.takes_text(name):
             return [VERSION] if self._catalog.is_ready(name) else []
         hosts = self._fleet.directory.hosts.get(name, ())
@@ -127,25 +135,20 @@ def _metadata(config: ModelConfig) -> Message:
     return metadata
 
 
-def _own_statistics(name: str, succeeded: Tally, failed: Tally) -> Message:
-    def duration(tally: Tally) -> Message:
-        return service_pb2.StatisticDuration(count=tally.count, ns=int(tally.total_s * 1e9))
-
-    return service_pb2.ModelStatistics(
-        name=name,
-        version=VERSION,
-        inference_count=succeeded.count,
-        execution_count=succeeded.count,
-        inference_stats=service_pb2.InferStatistics(
-            success=duration(succeeded),
-            fail=duration(failed),
-            compute_infer=duration(succeeded),
-            # perf_analyzer fails unless every stage has counted every request.
-            **dict.fromkeys(
-                ("queue", "compute_input", "compute_output"), duration(Tally(succeeded.count))
-            ),
-        ),
-    )
+def _own_statistics(name: str, metrics: Metrics) -> Message:
+    statistics = service_pb2.ModelStatistics(name=name, version=VERSION)
+    stages = statistics.inference_stats
+    for (model, code), total_s in metrics.seconds.items():
+        if model == name:
+            duration = stages.success if code == "OK" else stages.fail
+            duration.count += metrics.requests[model, code]
+            duration.ns += int(total_s * 1e9)
+    statistics.inference_count = statistics.execution_count = stages.success.count
+    stages.compute_infer.CopyFrom(stages.success)
+    # perf_analyzer fails unless every stage has counted every request.
+    for stage in (stages.queue, stages.compute_input, stages.compute_output):
+        stage.count = stages.success.count
+    return statistics
 
 
 def _add(total: Message, part: Message) -> None:

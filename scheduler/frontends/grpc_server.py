@@ -1,7 +1,7 @@
 """The gRPC server: Triton's service, standard health, and reflection."""
 
 import asyncio
-import time
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
 
@@ -10,37 +10,42 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2
 
-from headrace.core.config.schema import GatewaySettings
 from headrace.core.errors import Code, Overloaded, RequestError
 from headrace.scheduler import wire
 from headrace.scheduler.caller import Caller
-from headrace.scheduler.catalog import Catalog
 from headrace.scheduler.frontends.client_stream import ClientStream
 from headrace.scheduler.frontends.descriptions import Descriptions
 from headrace.scheduler.frontends.inference import Inference
+from headrace.scheduler.service import Service
 from headrace.scheduler.wire import Message
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Query = Callable[[Message], Awaitable[Message]]
+Query = Callable[[Descriptions, Message], Awaitable[Message]]
 
 _HEALTH_SERVICE = "grpc.health.v1.Health"
+_REQUEST_ID = "x-request-id"
+_MAX_PENDING_CALLS = 20_000
+_OPEN_METHODS = ("ServerLive", "ServerReady")
 _WATCH_PERIOD_S = 0.5
 _STATUS_CHARS = 1500  # a status travels in a header, which clients cap at 8 KB
 
 
-def create_server(
-    settings: GatewaySettings, catalog: Catalog, inference: Inference, descriptions: Descriptions
-) -> grpc.aio.Server:
+def create_server(gateway: Service) -> grpc.aio.Server:
+    settings = gateway.config.gateway
     options = [
         ("grpc.max_receive_message_length", settings.max_message_mb << 20),
+        ("grpc.max_connection_idle_ms", min(int(settings.idle_timeout_s * 1000), 2**31 - 1)),
         # Otherwise a second gateway on this port would silently take half of the connections.
-        ("grpc.so_reuseport", 0),
+        ("grpc.so_reuseport", int(settings.workers > 1)),
+        # gRPC cancels calls at random once 1,000 have arrived and not been taken up.
+        ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
     ]
     server = grpc.aio.server(options=options)
-    triton = _InferenceService(settings, inference).handlers() | _query_handlers(descriptions)
+    triton = _InferenceService(gateway).handlers() | _query_handlers(gateway)
     for service, handlers in (
         (wire.SERVICE, triton),
-        (_HEALTH_SERVICE, _Health(catalog).handlers()),
+        (_HEALTH_SERVICE, _Health(gateway).handlers()),
     ):
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
     services = (wire.SERVICE, _HEALTH_SERVICE, reflection.SERVICE_NAME)
@@ -49,18 +54,24 @@ def create_server(
 
 
 async def _abort(context: Context, error: RequestError) -> NoReturn:
-    hint = []
+    trailers = list(context.trailing_metadata() or ())
     if isinstance(error, Overloaded):  # gRPC's own retry policies wait as long as this says
-        hint.append(("grpc-retry-pushback-ms", str(int(error.retry_after_s * 1000))))
-    await context.abort(grpc.StatusCode[error.code.name], str(error)[:_STATUS_CHARS], tuple(hint))
+        trailers.append(("grpc-retry-pushback-ms", str(int(error.retry_after_s * 1000))))
+    await context.abort(
+        grpc.StatusCode[error.code.name], str(error)[:_STATUS_CHARS], tuple(trailers)
+    )
+
+
+def _headers(context: Context) -> dict[str, Any]:
+    return dict(context.invocation_metadata() or ())
 
 
 class _InferenceService:
     """These handlers take and give raw bytes, so that what passes through is never rewritten."""
 
-    def __init__(self, settings: GatewaySettings, inference: Inference) -> None:
-        self._settings = settings
-        self._inference = inference
+    def __init__(self, gateway: Service) -> None:
+        self._gateway = gateway
+        self._inference = Inference(gateway)
 
     def handlers(self) -> dict[str, Any]:
         return {
@@ -69,64 +80,70 @@ class _InferenceService:
         }
 
     async def _infer(self, raw: bytes, context: Context) -> bytes:
+        headers = _headers(context)
         try:
-            return await self._inference.unary(wire.parse_request(raw), raw, self._caller(context))
+            caller = self._caller(context, headers, self._identify(context, headers))
+            return await self._inference.unary(wire.parse_request(raw), raw, caller)
         except RequestError as error:
             await _abort(context, error)
 
     async def _stream_infer(self, messages: AsyncIterator[bytes], context: Context) -> None:
-        headers = {tuple(header) for header in context.invocation_metadata() or ()}
+        headers, numbers = _headers(context), itertools.count(1)
+        call_id = self._identify(context, headers)
         stream = ClientStream(
             self._inference,
-            self._settings,
-            lambda: self._caller(context),
-            ends_on_error=wire.ERRORS_AS_STATUS in headers,
+            self._gateway.config.gateway,
+            # The key is checked for each request, so that revoking it ends its streams too.
+            lambda: self._caller(context, headers, f"{call_id}/{next(numbers)}"),
+            context.write,
+            ends_on_error=wire.ERRORS_AS_STATUS in headers.items(),
         )
         try:
-            await stream.run(messages, context.write)
+            self._caller(context, headers, call_id)
+            await stream.run(messages)
         except RequestError as error:
             await _abort(context, error)
 
-    def _caller(self, context: Context) -> Caller:
-        timeout_s = self._settings.request_timeout_s
-        if (remaining_s := context.time_remaining()) is not None:
-            timeout_s = min(timeout_s, remaining_s)
-        now_s = time.monotonic()
-        return Caller(now_s, now_s + timeout_s)
+    def _identify(self, context: Context, headers: dict[str, Any]) -> str:
+        request_id = self._gateway.request_id(headers.get(_REQUEST_ID))
+        context.set_trailing_metadata(((_REQUEST_ID, request_id),))
+        return request_id
+
+    def _caller(self, context: Context, headers: dict[str, Any], request_id: str) -> Caller:
+        key, traceparent = headers.get("authorization"), headers.get("traceparent")
+        return self._gateway.caller(key, request_id, traceparent, context.time_remaining())
 
 
-def _query_handlers(descriptions: Descriptions) -> dict[str, Any]:
+def _query_handlers(gateway: Service) -> dict[str, Any]:
     """Every other method of the service. Those not named here are refused."""
     queries: dict[str, Query] = {
-        "ServerLive": descriptions.server_live,
-        "ServerReady": descriptions.server_ready,
-        "ServerMetadata": descriptions.server_metadata,
-        "ModelReady": descriptions.model_ready,
-        "ModelMetadata": descriptions.model_metadata,
-        "ModelConfig": descriptions.model_config,
-        "ModelStatistics": descriptions.model_statistics,
-        "RepositoryIndex": descriptions.repository_index,
+        "ServerLive": Descriptions.server_live,
+        "ServerReady": Descriptions.server_ready,
+        "ServerMetadata": Descriptions.server_metadata,
+        "ModelReady": Descriptions.model_ready,
+        "ModelMetadata": Descriptions.model_metadata,
+        "ModelConfig": Descriptions.model_config,
+        "ModelStatistics": Descriptions.model_statistics,
+        "RepositoryIndex": Descriptions.repository_index,
     }
     methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
     return {
-        method.name: _query_handler(queries.get(method.name) or _refusal(method.name), method)
+        method.name: _query_handler(gateway, queries.get(method.name), method)
         for method in methods
         if method.input_type.name != "ModelInferRequest"
     }
 
 
-def _refusal(method_name: str) -> Query:
-    async def refuse(_: Message) -> NoReturn:
-        message = f"the gateway refuses {method_name}: clients may not manage its replicas"
-        raise RequestError(Code.UNIMPLEMENTED, message)
-
-    return refuse
-
-
-def _query_handler(query: Query, method: Any) -> Any:
+def _query_handler(gateway: Service, query: Query | None, method: Any) -> Any:
     async def handle(request: Message, context: Context) -> bytes:
         try:
-            return bytes((await query(request)).SerializeToString())
+            grant = None
+            if method.name not in _OPEN_METHODS:
+                grant = gateway.gate.authenticate(_headers(context).get("authorization"))
+            if query is None:
+                message = f"the gateway refuses {method.name}: clients may not manage its replicas"
+                raise RequestError(Code.UNIMPLEMENTED, message)
+            return bytes((await query(Descriptions(gateway, grant), request)).SerializeToString())
         except RequestError as error:
             await _abort(context, error)
 
@@ -135,10 +152,10 @@ def _query_handler(query: Query, method: Any) -> Any:
 
 
 class _Health:
-    """Asks the catalog each time. The library's servicer would need telling of every change."""
+    """Asks the gateway each time. The library's servicer would need telling of every change."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, gateway: Service) -> None:
+        self._gateway = gateway
 
     def handlers(self) -> dict[str, Any]:
         coding = (
@@ -166,5 +183,5 @@ class _Health:
     def _status(self, service: str) -> Message:
         if service not in ("", wire.SERVICE):
             return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
-        status = "SERVING" if self._catalog.can_serve else "NOT_SERVING"
+        status = "SERVING" if self._gateway.ready else "NOT_SERVING"
         return health_pb2.HealthCheckResponse(status=status)

@@ -1,7 +1,7 @@
 """One inference request in Triton's protocol: for text, for an encoder, or to pass through."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
 from dataclasses import replace
 
 from tritonclient.grpc import service_pb2
@@ -10,36 +10,27 @@ from headrace.core.contracts import encoders, text
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import Code, InvalidRequest, Overloaded, RequestError, quote, suggest
 from headrace.core.intents import Route
-from headrace.core.names import PRIORITIES
 from headrace.scheduler import wire
 from headrace.scheduler.caller import Caller
-from headrace.scheduler.catalog import Catalog
-from headrace.scheduler.dispatch import Dispatcher
-from headrace.scheduler.metrics import UNKNOWN_MODEL, Metrics
-from headrace.scheduler.passthrough import Passthrough
+from headrace.scheduler.service import Service, Visit
 from headrace.scheduler.wire import Message
-
-_TENANT_CHARS = 64
 
 VERSION = "1"
 """The one version of every name that the gateway answers for itself."""
 
 
 class Inference:
-    def __init__(
-        self, catalog: Catalog, dispatcher: Dispatcher, passthrough: Passthrough, metrics: Metrics
-    ) -> None:
-        self._catalog = catalog
-        self._dispatcher = dispatcher
-        self._passthrough = passthrough
-        self._metrics = metrics
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     async def unary(self, request: Message, raw: bytes, caller: Caller) -> bytes:
         """A serialized ModelInferResponse."""
-        with self._counted(request):
-            caller = _as_named(request, caller)
+        service = self._service
+        with Visit(service, name := request.model_name, caller):
+            self._label(request, caller)
             if self._passes_through(request):
-                return await self._passthrough.infer(request, raw, caller)
+                decoupled = service.catalog.is_decoupled(name)
+                return await service.passthrough.infer(request, raw, caller, decoupled=decoupled)
             (response,) = [each async for each in self._responses(request, caller, stream=False)]
             return bytes(response.infer_response.SerializeToString())
 
@@ -47,44 +38,45 @@ class Inference:
         self, request: Message, raw: bytes, caller: Caller
     ) -> AsyncGenerator[bytes, None]:
         """Serialized ModelStreamInferResponses."""
-        with self._counted(request):
-            caller = _as_named(request, caller)
+        with Visit(self._service, request.model_name, caller):
+            self._label(request, caller)
             if self._passes_through(request):
-                async with aclosing(self._passthrough.stream(request, raw, caller)) as relayed:
-                    async for message in relayed:
+                async with aclosing(
+                    self._service.passthrough.stream(request, raw, caller)
+                ) as relayed:
+                    async for message, _ in relayed:
                         yield message
             else:
                 async with aclosing(self._responses(request, caller, stream=True)) as responses:
                     async for response in responses:
                         yield response.SerializeToString()
 
-    @contextmanager
-    def _counted(self, request: Message) -> Iterator[None]:
-        name = request.model_name
-        with self._metrics.request(name if name in self._catalog else UNKNOWN_MODEL):
-            self._catalog.require(name)
-            yield
+    def _label(self, request: Message, caller: Caller) -> None:
+        if request.parameters:
+            named = (wire.string(request, name) for name in ("tenant", "priority_class"))
+            self._service.label(caller, *named)
 
     def _passes_through(self, request: Message) -> bool:
         name = request.model_name
-        if name in self._catalog.encoders or self._catalog.is_routed(name):
+        if name in self._service.catalog.encoders or self._service.catalog.is_routed(name):
             return False
         # An LLM that takes text still takes token ids.
-        in_tokens = any(tensor.name == "input_lengths" for tensor in request.inputs)
-        return in_tokens or not self._catalog.takes_text(name)
+        if not self._service.catalog.takes_text(name):
+            return True
+        return any(tensor.name == "input_lengths" for tensor in request.inputs)
 
     def _responses(
         self, request: Message, caller: Caller, *, stream: bool
     ) -> AsyncGenerator[Message, None]:
         check_version(request.model_name, request.model_version)
-        if request.model_name in self._catalog.encoders:
+        if request.model_name in self._service.catalog.encoders:
             return self._encoded(request, caller)
         return self._generated(request, caller, stream=stream)
 
     async def _encoded(self, request: Message, caller: Caller) -> AsyncGenerator[Message, None]:
         inputs = wire.read_inputs(request)
         texts = encoders.read_texts(inputs)
-        outputs = await self._dispatcher.encode(request.model_name, texts, caller)
+        outputs = await self._service.dispatcher.encode(request.model_name, texts, caller)
         _check_outputs(request, outputs)
         tensors = list(outputs.values())
         if len(inputs[0].shape) == 1:  # it came with no batch dimension, so it leaves with none
@@ -99,24 +91,26 @@ class Inference:
         if asked.stream and not stream:
             asked = replace(asked, stream=False)
         empty_final = stream and wire.flag(request, wire.WANTS_EMPTY_FINAL)
-        route = await self._dispatcher.route(request.model_name, asked, caller)
-        async with aclosing(self._dispatcher.generate(route, asked, caller)) as events:
+        route = await self._service.dispatcher.route(request.model_name, asked, caller)
+        piece = None
+        async with aclosing(self._service.dispatcher.generate(route, asked, caller)) as events:
             async for event in events:
-                final = event.finish is not None and not empty_final
-                yield _response(request, text.write_event(event), final=final, route=route)
+                if event.finish:
+                    last = _response(
+                        request, text.write_event(event), final=not empty_final, route=route
+                    )
+                    if event.finish.estimated:
+                        last.infer_response.parameters["token_counts_estimated"].bool_param = True
+                    yield last
+                else:  # these differ only in their text, so one message serves for all
+                    piece = piece or _response(
+                        request, text.write_event(event), final=False, route=route
+                    )
+                    if contents := piece.infer_response.raw_output_contents:
+                        contents[0] = wire.pack_bytes(event.text.encode())
+                    yield piece
         if empty_final:
             yield _response(request, (), final=True, route=route)
-
-
-def _as_named(request: Message, caller: Caller) -> Caller:
-    """A request's parameters may name its tenant and its priority."""
-    if not request.parameters:
-        return caller
-    tenant, named = (wire.string(request, name) for name in ("tenant", "priority_class"))
-    priority = next((each for each in PRIORITIES if each == named), None)
-    if named and not priority:
-        raise InvalidRequest(f"priority_class is {quote(named)}; {suggest(named, PRIORITIES)}")
-    return replace(caller, tenant=tenant[:_TENANT_CHARS], priority=priority)
 
 
 def check_version(name: str, version: str) -> None:

@@ -21,7 +21,7 @@ def tier_of(job: Job) -> int:
 class Waiting:
     def __init__(self, shares: Mapping[str, float]) -> None:
         self.count = 0
-        self._shares = shares
+        self.shares = shares
         self._tiers: list[dict[str, Line]] = [{}, {}, {}]
         self._served: dict[str, float] = {}
 
@@ -73,8 +73,8 @@ class Waiting:
     def least_deserving(self) -> Job:
         """The newest job of the tenant with the most waiting, in the last tier that has any."""
         lines = next(tier for tier in reversed(self._tiers) if tier)
-        tenant = max(lines, key=lambda each: len(lines[each]) / self._shares.get(each, 1))
+        tenant = max(lines, key=lambda each: len(lines[each]) / self.shares.get(each, 1))
         return next(reversed(lines[tenant]))
 
     def _charge(self, job: Job) -> float:
-        return job.prompt_tokens / self._shares.get(job.tenant, 1)
+        return job.prompt_tokens / self.shares.get(job.tenant, 1)

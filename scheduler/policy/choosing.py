@@ -56,7 +56,8 @@ class TokenLoad:
             crowd = load.crowd(now_s) + (0 if others else usual_requests)
             kv_share = min(others.kv_share if others else usual_kv_share, _MAX_KV_SHARE)
             uncached = job.prompt_tokens - load.cached_tokens(job.prefix)
-            costs.append((load.replica.prefill_tokens + uncached) * crowd / (1 - kv_share))
+            ahead = load.replica.prefill_tokens + load.replica.sibling_prefill_tokens
+            costs.append((ahead + uncached) * crowd / (1 - kv_share))
         return _lowest(loads, costs, source)
 
 
@@ -66,7 +67,7 @@ class LeastRequest:
     def choose(
         self, loads: Sequence[ModelLoad], job: Job, lengths: Lengths, now_s: float, source: Random
     ) -> Choice:
-        return _lowest(loads, [load.replica.requests for load in loads], source)
+        return _lowest(loads, [load.replica.total for load in loads], source)
 
 
 class PowerOfTwo:
@@ -75,7 +76,7 @@ class PowerOfTwo:
     def choose(
         self, loads: Sequence[ModelLoad], job: Job, lengths: Lengths, now_s: float, source: Random
     ) -> Choice:
-        return min(source.sample(loads, min(2, len(loads))), key=lambda load: load.replica.requests)
+        return min(source.sample(loads, min(2, len(loads))), key=lambda load: load.replica.total)
 
 
 class RoundRobin:

@@ -32,6 +32,10 @@ class Costs:
         self.per_token_s = self.per_square_s = 0.0
         self._guess_prefill()
 
+    @property
+    def measured(self) -> bool:
+        return bool(self._sums[0])
+
     def prefill_s(self, cached_tokens: int, prompt_tokens: int) -> float:
         rate_s = self.per_token_s + self.per_square_s * (prompt_tokens + cached_tokens)
         return rate_s * (prompt_tokens - cached_tokens)

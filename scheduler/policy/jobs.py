@@ -2,11 +2,11 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from headrace.core.names import Priority
 
 BLOCK_TOKENS = 512
@@ -29,13 +29,17 @@ class Job:
     deadline_s: float = math.inf
     late: bool = False
     """It can no longer meet its objectives."""
+    avoid: Collection[object] = ()
+    """The replicas that it has failed on."""
+    needs_tokens: bool = False
+    """Only Triton can take it, and not a server that takes text."""
     owner: Any = None
     """Whatever the caller needs to find its request again."""
 
 
-def prefix_hashes(tokens: Sequence[int]) -> list[int]:
+def prefix_hashes(tokens: Sequence[int], salt: str = "") -> list[int]:
     """A collision costs a poor placement and no more, so Python's own hash will do."""
-    hashes = [0]
+    hashes = [hash(salt)]
     for end in range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], array("i", tokens[end - BLOCK_TOKENS : end]).tobytes())))
     return hashes[1:]

@@ -26,8 +26,10 @@ class Lease:
         cached = load.cached_tokens(job.prefix) if job.prefix else 0
         self._prefill_tokens = job.prompt_tokens - cached
         self._kv_tokens = job.prompt_tokens + min(job.max_tokens, lengths.long)
+        if not load.requests:
+            load.health.progress_s = now_s
         load.requests += 1
-        load.peak_requests = max(load.peak_requests, load.requests)
+        load.peak_requests = max(load.peak_requests, load.requests + load.siblings)
         load.kv_tokens += self._kv_tokens
         load.replica.requests += 1
         load.replica.prefill_tokens += self._prefill_tokens

@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from headrace.scheduler.policy.health import Health
 from headrace.scheduler.policy.jobs import BLOCK_TOKENS, Job
 from headrace.scheduler.policy.pace import Pace
 
@@ -33,6 +34,7 @@ class EngineGauges:
     kv_share: float | None
     max_requests: float = math.inf
     kv_capacity_tokens: float = math.inf
+    steps: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,19 +57,31 @@ class ReplicaLoad:
         self.requests = 0
         self.prefill_tokens = 0
         """Prompt tokens that we sent, and whose first answer has not come."""
+        self.siblings = 0
+        """The requests of this gateway's other processes."""
+        self.sibling_prefill_tokens = 0
         self.models: dict[str, ModelLoad] = {}
+
+    @property
+    def total(self) -> int:
+        return self.requests + self.siblings
 
     def model(self, name: str) -> "ModelLoad":
         if name not in self.models:
             self.models[name] = ModelLoad(self, name)
         return self.models[name]
 
-    def absorb(self, report: Report, expires_s: float) -> None:
+    def absorb(self, report: Report, expires_s: float, now_s: float = 0.0) -> None:
         for model in self.models.values():
+            steps = sum(
+                report.engines[each].steps for each in model.reaches & report.engines.keys()
+            )
+            if steps != model.engine_steps:
+                model.engine_steps, model.health.progress_s = steps, now_s
             model.reported = self._foreign(model, report)
             model.expires_s = expires_s
         for model in self.models.values():
-            model.peak_requests = model.requests
+            model.peak_requests = model.requests + model.siblings
 
     def _foreign(self, model: "ModelLoad", report: Report) -> ForeignLoad | None:
         if engines := model.reaches & report.engines.keys():
@@ -96,6 +110,7 @@ class ModelLoad:
         self.reaches = frozenset([name])
         """The models that do its work: itself, and any that it calls."""
         self.requests = 0
+        self.siblings = 0
         self.peak_requests = 0
         self.kv_tokens = 0
         """That our requests will probably come to hold."""
@@ -104,6 +119,9 @@ class ModelLoad:
         self.reported: ForeignLoad | None = None
         self.expires_s = 0.0
         self.joined_s = -math.inf
+        self.takes_tensors = True
+        self.engine_steps = 0.0
+        self.health = Health()
         self.pace = Pace()
         self._prefixes: OrderedDict[int, None] = OrderedDict()
 
@@ -113,7 +131,7 @@ class ModelLoad:
 
     def crowd(self, now_s: float) -> float:
         """The requests here, with one more. A new replica's count for more, so it starts slowly."""
-        crowd = self.replica.requests + 1.0
+        crowd = self.replica.requests + self.replica.siblings + 1.0
         if now_s < self.expires_s and self.reported:
             crowd += self.reported.requests
         if now_s - self.joined_s < _RAMP_S:
@@ -124,7 +142,9 @@ class ModelLoad:
         """Whether the job would run, and not just queue where nobody can reorder it."""
         share = _BACKGROUND_SHARE if job.priority == "background" else _OVERBOOKING
         fits = self.kv_tokens + job.prompt_tokens < self.kv_capacity_tokens * share
-        return not self.requests or (fits and self.requests < self.max_requests * share)
+        return not self.requests or (
+            fits and self.requests + self.siblings < self.max_requests * share
+        )
 
     def cached_tokens(self, prefix: Sequence[int]) -> int:
         """How much of a prompt its cache probably holds, going by what we have sent it."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from headrace.scheduler.policy.costs import Costs, Lengths
 from headrace.scheduler.policy.jobs import Job
 

@@ -66,6 +66,7 @@ class Router:
         self._idle: dict[ModelLoad, None] = {}
         self._holders: dict[int, ModelLoad] = {}
         self._swept_s = 0.0
+        self._mixed = False
 
     def set_replicas(self, loads: Sequence[ModelLoad], now_s: float) -> None:
         for load in set(loads) - self._members if self._members else ():
@@ -73,13 +74,25 @@ class Router:
         if gone := self._members - set(loads):
             self._holders = {key: each for key, each in self._holders.items() if each not in gone}
         self._loads, self._members = loads, set(loads)
+        self._mixed = not all(load.takes_tensors for load in loads)
         self._idle = {load: None for load in loads if not load.requests}
 
+    def configure(self, policy: PolicyName, max_waiting: int, shares: Mapping[str, float]) -> None:
+        self._policy, self._max_waiting = POLICIES[policy](), max_waiting
+        self.waiting.shares = shares
+
     def submit(self, job: Job, now_s: float) -> Verdicts:
+        return [(job, lease)] if (lease := self.place(job, now_s)) else self.hold(job, now_s)
+
+    def place(self, job: Job, now_s: float) -> Lease | None:
+        """The first half of `submit`, for a caller that would spare itself the list."""
         if self._loads and not (self.waiting.count and self.waiting.ahead_of(job)):
             choice = self._choose(job, now_s)
             if not isinstance(choice, Hold):
-                return [(job, self.book(choice, job, now_s))]
+                return self.book(choice, job, now_s)
+        return None
+
+    def hold(self, job: Job, now_s: float) -> Verdicts:
         self.waiting.add(job)
         verdicts = self.pump(now_s)
         if self.waiting.count > self._max_waiting * max(1, len(self._loads)):
@@ -131,7 +144,10 @@ class Router:
 
     def _choose(self, job: Job, now_s: float) -> ModelLoad | Hold:
         loads = self._loads
-        if len(loads) > _SHORTLIST and self._policy.holds:
+        if job.avoid or (job.needs_tokens and self._mixed):
+            usable = [each for each in loads if each.takes_tensors or not job.needs_tokens] or loads
+            loads = [each for each in usable if each not in job.avoid] or usable
+        elif len(loads) > _SHORTLIST and self._policy.holds:
             loads = self._shortlist(job)
         return self._policy.choose(loads, job, self._lengths[job.kind], now_s, self._source)
 

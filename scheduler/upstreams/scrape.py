@@ -15,6 +15,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=2)
 _WANTED = re.compile(
     r"^(?:nv_gpu_utilization[{ ]"
     r'|nv_trt_llm_request_metrics\{.*"(?:active|max)"'
+    r'|nv_trt_llm_general_metrics\{.*"iteration_counter"'
     r'|nv_trt_llm_kv_cache_block_metrics\{.*"(?:used|max|tokens_per)").*',
     re.MULTILINE,
 )
@@ -41,7 +42,11 @@ def parse_report(page: str) -> Report:
             if sample.name == "nv_gpu_utilization":
                 utilizations.append(sample.value)
             elif "model" in labels:
-                kind = labels.get("request_type") or f"{labels.get('kv_cache_block_type')} blocks"
+                kind = (
+                    labels.get("request_type")
+                    or labels.get("general_type")
+                    or f"{labels.get('kv_cache_block_type')} blocks"
+                )
                 models[labels["model"]][kind] += sample.value  # over its versions
     engines = {name: _gauges(values) for name, values in models.items() if _has_run(values)}
     return Report(engines, statistics.fmean(utilizations) if utilizations else None)
@@ -57,6 +62,7 @@ def _gauges(values: dict[str, float]) -> EngineGauges:
     return EngineGauges(
         active_requests=values["active"],
         kv_share=used / blocks if blocks and used is not None else None,
+        steps=values.get("iteration_counter", 0),
         max_requests=values.get("max") or math.inf,
         kv_capacity_tokens=(blocks or 0) * values.get("tokens_per blocks", 0) or math.inf,
     )

@@ -1,17 +1,23 @@
 """One Triton server, over gRPC. Every failure leaves here as a RequestError."""
 
+import asyncio
+import os
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from typing import Any, Self
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from headrace.core.config.schema import ClientTls
 from headrace.core.contracts import tokens
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import Code, RequestError
+from headrace.core.names import KEY_VARIABLE
 from headrace.core.requests import TokenRequest
 from headrace.scheduler import wire
+from headrace.scheduler.policy.health import Lost
+from headrace.scheduler.tls import channel_credentials, tls_from_environment
 from headrace.scheduler.wire import Message
 
 _QUERY_TIMEOUT_S = 5.0
@@ -21,63 +27,73 @@ _CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),
+)
+_TRANSPORT_WORDS = (
+    "Socket closed",
+    "Connection reset",
+    "Cancelling all calls",
+    "GOAWAY",
+    "recvmsg",
 )
 
 
-class Unreachable(RequestError):
-    """The connection failed. Triton says UNAVAILABLE for a full queue too, which is not this."""
-
-
 class TritonUpstream:
-    def __init__(self, address: str) -> None:
-        self._channel = grpc.aio.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS)
+    def __init__(self, address: str, tls: ClientTls | None = None, key: str | None = None) -> None:
+        """A `key` is for calling a gateway. Triton itself knows none."""
+        target = f"dns:///{address}"
+        if tls:
+            self._channel = grpc.aio.secure_channel(
+                target, channel_credentials(tls), _CHANNEL_OPTIONS
+            )
+        else:
+            self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+        self._headers = [
+            wire.ERRORS_AS_STATUS,
+            *([("authorization", f"Bearer {key}")] if key else []),
+        ]
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._infer: Message = self._channel.unary_unary(f"/{wire.SERVICE}/ModelInfer")
         # One call for each request, since cancelling a stream cancels everything on it. To the
         # server this is a stream whose client sent one message and said that it had no more.
         self._stream: Message = self._channel.unary_stream(f"/{wire.SERVICE}/ModelStreamInfer")
 
+    @classmethod
+    def to_gateway(cls, address: str) -> Self:
+        """As our own commands call one: with the key and the TLS that the environment names."""
+        return cls(address, tls_from_environment(), os.environ.get(KEY_VARIABLE))
+
     async def close(self, grace_s: float | None = None) -> None:
         await self._channel.close(grace_s)
 
-    async def infer(self, request: bytes, deadline_s: float) -> bytes:
-        try:
-            response: bytes = await self._infer(request, timeout=deadline_s - time.monotonic())
-        except grpc.aio.AioRpcError as error:
-            raise self._translate(error) from None
-        return response
+    def infer(self, request: bytes, deadline_s: float) -> "UnaryCall":
+        return UnaryCall(self, self._infer(request, timeout=deadline_s - time.monotonic()))
 
-    async def stream(
-        self, request: bytes, deadline_s: float
-    ) -> AsyncGenerator[tuple[bytes, Message], None]:
-        """Each response as it was sent, and its parsed ModelInferResponse."""
-        timeout_s = deadline_s - time.monotonic()
-        call = self._stream(request, timeout=timeout_s, metadata=[wire.ERRORS_AS_STATUS])
-        try:
-            while (raw := await call.read()) is not grpc.aio.EOF:
-                message = service_pb2.ModelStreamInferResponse.FromString(raw)
-                if message.error_message:  # from a server too old to know the header
-                    raise RequestError(Code.INTERNAL, message.error_message)
-                yield raw, message.infer_response
-        except grpc.aio.AioRpcError as error:
-            raise self._translate(error) from None
-        finally:
-            call.cancel()
+    def stream(self, request: bytes, deadline_s: float) -> "StreamCall":
+        return StreamCall(self, self._open(request, deadline_s))
 
-    async def generate(
-        self, model: str, request: TokenRequest, deadline_s: float
-    ) -> AsyncGenerator[Sequence[int], None]:
+    def tokens(self, model: str, request: TokenRequest, deadline_s: float) -> "TokenCall":
         message = wire.new_request(model, tokens.write_request(request), tokens.TOKEN_OUTPUTS)
         message.parameters[wire.WANTS_EMPTY_FINAL].bool_param = True
-        complete = False
-        async with aclosing(self.stream(message.SerializeToString(), deadline_s)) as responses:
-            async for _, response in responses:
-                complete = wire.flag(response, wire.FINAL_RESPONSE)
-                if new_tokens := tokens.read_tokens(wire.read_outputs(response)):
-                    yield new_tokens
-        if not complete:
-            raise RequestError(Code.UNAVAILABLE, "the replica ended the answer before it was whole")
+        return TokenCall(self, self._open(message.SerializeToString(), deadline_s))
+
+    async def responses(self, request: bytes, deadline_s: float) -> AsyncGenerator[Message, None]:
+        call = self.stream(request, deadline_s)
+        try:
+            while piece := await call.read():
+                yield piece[1]
+        finally:
+            call.abandon()
+
+    async def generate(self, model: str, request: TokenRequest, deadline_s: float) -> list[int]:
+        call, answer = self.tokens(model, request, deadline_s), list[int]()
+        try:
+            while new_tokens := await call.read():
+                answer += new_tokens
+        finally:
+            call.abandon()
+        return answer
 
     async def ready_versions(self) -> dict[str, frozenset[str]]:
         index = await self._query("RepositoryIndex", service_pb2.RepositoryIndexRequest(ready=True))
@@ -98,15 +114,101 @@ class TritonUpstream:
         request = service_pb2.ModelStatisticsRequest(name=model, version=version)
         return await self._query("ModelStatistics", request)
 
+    def translate(self, error: grpc.aio.AioRpcError) -> RequestError:
+        code, details = (
+            Code.__members__.get(error.code().name, Code.INTERNAL),
+            error.details() or "",
+        )
+        connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
+        if code is Code.UNAVAILABLE and (
+            not connected or any(each in details for each in _TRANSPORT_WORDS)
+        ):
+            return Lost("the replica is unreachable", reached="failed to connect" not in details)
+        return RequestError(code, details or code.name)
+
+    def _open(self, request: bytes, deadline_s: float) -> Any:
+        return self._stream(request, timeout=deadline_s - time.monotonic(), metadata=self._headers)
+
     async def _query(self, method: str, request: Message) -> Message:
         try:
             return await getattr(self._stub, method)(request, timeout=_QUERY_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
-            raise self._translate(error) from None
+            raise self.translate(error) from None
 
-    def _translate(self, error: grpc.aio.AioRpcError) -> RequestError:
-        code = Code.__members__.get(error.code().name, Code.INTERNAL)
-        connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
-        if code is Code.UNAVAILABLE and not connected:
-            return Unreachable(code, "the replica is unreachable")
-        return RequestError(code, error.details() or code.name)
+
+class _GrpcCall:
+    __slots__ = ("_call", "_reason", "_upstream", "_whole", "tokens")
+
+    def __init__(self, upstream: TritonUpstream, call: Any) -> None:
+        self.tokens = 0
+        self._upstream = upstream
+        self._call = call
+        self._whole = False
+        self._reason = ""
+
+    def abandon(self, reason: str = "") -> None:
+        self._reason = reason
+        self._call.cancel()
+
+    def _failure(self, error: BaseException) -> BaseException:
+        """gRPC tells of a cancelled call as it does of a cancelled task."""
+        if isinstance(error, grpc.aio.AioRpcError):
+            return self._upstream.translate(error)
+        task = asyncio.current_task()
+        return (
+            error if task and task.cancelling() else Lost(self._reason or "the replica was closed")
+        )
+
+    async def _next(self) -> tuple[bytes, Message] | None:
+        try:
+            raw = await self._call.read()
+        except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
+            failure = self._failure(error)
+            if self._whole and isinstance(failure, RequestError):
+                return None
+            raise failure from None
+        if raw is grpc.aio.EOF:
+            return None
+        message = service_pb2.ModelStreamInferResponse.FromString(raw)
+        if message.error_message:  # from a server too old to know the header
+            raise RequestError(Code.INTERNAL, message.error_message)
+        return raw, message.infer_response
+
+
+class UnaryCall(_GrpcCall):
+    __slots__ = ()
+
+    async def read(self) -> bytes | None:
+        if self._whole:
+            return None
+        try:
+            response: bytes = await self._call
+        except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
+            raise self._failure(error) from None
+        self._whole = True
+        return response
+
+
+class StreamCall(_GrpcCall):
+    """Gives each response as it was sent, and its parsed ModelInferResponse."""
+
+    __slots__ = ()
+
+    async def read(self) -> tuple[bytes, Message] | None:
+        if (piece := await self._next()) and piece[1].outputs:
+            self.tokens += 1
+        return piece
+
+
+class TokenCall(_GrpcCall):
+    __slots__ = ()
+
+    async def read(self) -> Sequence[int] | None:
+        while piece := await self._next():
+            self._whole = wire.flag(piece[1], wire.FINAL_RESPONSE)
+            if new_tokens := wire.read_tokens(piece[1]):
+                self.tokens += len(new_tokens)
+                return new_tokens
+        if not self._whole:
+            raise Lost("the replica ended the answer before it was whole")
+        return None

@@ -15,7 +15,7 @@ from headrace.control.traffic.profiling import _fit
 from headrace.control.traffic.ramping import next_rate
 from headrace.control.traffic.results import Standard
 from headrace.control.traffic.workloads import Request
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from support.models import SMALL
 from support.served import headrace, serving
 

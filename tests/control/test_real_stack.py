@@ -5,13 +5,14 @@ import json
 import queue
 
 import numpy as np
+import openai
 import pytest
 import tritonclient.grpc as triton
 import yaml
 
 from headrace.core.config.loading import DEFAULT_CONFIG
 from headrace.core.contracts.encoders import INTENT, write_texts
-from support.client import Client, metric, tensor_request, text_request
+from support.client import Answer, Client, fetch, metric, tensor_request, text_request
 from support.served import headrace, serving
 from support.waiting import until
 
@@ -168,3 +169,33 @@ def test_second_gateway_fronts_the_same_replicas_with_no_config(tmp_path, replic
         models = fronting.status()["replicas"][0]["models"]
     assert json.loads(result.stdout)["text"] == "You have an issue."
     assert models["ensemble"]["signal"] == "engine"
+
+
+def test_official_openai_client_chats_and_embeds(served):
+    client = openai.OpenAI(base_url=f"http://{served.http}/v1", api_key="none")
+    messages = [{"role": "user", "content": "You have an issues."}]
+    reply = client.chat.completions.create(model="ensemble", messages=messages, temperature=0)
+    assert reply.choices[0].message.content == "You have an issue."
+    vectors = client.embeddings.create(model="embed", input=["one", "two"]).data
+    assert [round(sum(x * x for x in each.embedding), 3) for each in vectors] == [1, 1]
+
+
+async def test_stream_whose_replica_is_killed_goes_on_with_the_same_text(served, replicas):
+    """It is the last test here, since it takes a replica away."""
+    client = Client(served.grpc)
+    request = text_request("small", "Once upon a time", max_tokens=60, min_tokens=60, stream=True)
+    unbroken = await client.infer(request)
+    answer = Answer()
+    async for message in client.stub.ModelStreamInfer(iter([request])):
+        assert not message.error_message
+        if len(answer.add(message.infer_response).pieces) == 10:
+            status = (await fetch(served.http, "/status"))[1]
+            (port,) = (
+                each["grpc"].split(":")[1] for each in status["replicas"] if each["in_flight"]
+            )
+            (victim,) = (
+                p for p in served.processes("tritonserver") if f"--grpc-port={port}" in p.cmdline()
+            )
+            victim.kill()
+    assert answer.text == unbroken.text
+    assert await metric(served.metrics, "headrace_retries_total", kind="resume") == 1

@@ -8,7 +8,7 @@ from headrace.control.simulation.capacity import find_capacity
 from headrace.control.simulation.fleet import Scenario, simulate
 from headrace.control.simulation.profiles import Profile, find_profile
 from headrace.control.traffic.workloads import Request, at_rate, synthetic
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from support.served import headrace
 
 SCENARIO = Scenario(find_profile("llama-3.1-8b:tp1"), Objectives(ttft_ms=200, tpot_ms=25), 4)

@@ -52,6 +52,14 @@ def test_cancelling_frees_blocks_whether_running_or_waiting(new_engine):
     assert engine.stats().free_blocks == engine.stats().blocks
 
 
+def test_prompts_share_a_prefix_only_under_the_same_salt(new_engine):
+    engine, reused = new_engine(), []
+    for salt in ("a", "b", "", "a"):
+        run(engine, TokenRequest([1] * 40, max_tokens=1, cache_salt=salt))
+        reused.append(engine.stats().reused_blocks)
+    assert reused == [0, 0, 0, 2]
+
+
 def test_running_stream_gets_a_token_every_step_of_a_long_prefill(new_engine):
     engine = new_engine(max_batch_tokens=16)
     stream = engine.add(TokenRequest([1], max_tokens=100))

@@ -1,14 +1,21 @@
+import io
+import json
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+import aiohttp
+import openai
 import pytest
 
 from headrace.core.config.schema import Config
+from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.catalog import Codecs
 from headrace.scheduler.fleet import Fleet, configured_replicas
 from headrace.scheduler.gateway import Endpoints, run_gateway
 from headrace.scheduler.replica import ReplicaSpec
+from headrace.scheduler.service import Setup
 from support.client import Client, fetch, metric
+from support.fake_openai import FakeOpenAi
 from support.fake_triton import FakeTriton
 from support.models import SMALL
 
@@ -22,6 +29,21 @@ class Gateway:
     @property
     def leases(self):
         return sum(replica.load.requests for replica in self.fleet.replicas.values())
+
+    def openai(self, key="none"):
+        return openai.AsyncOpenAI(
+            base_url=f"http://{self.endpoints.http}/v1", api_key=key, max_retries=0
+        )
+
+    async def post(self, path, body, **headers):
+        """The status, the headers and the text of the reply."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        url = f"http://{self.endpoints.http}{path}"
+        async with (
+            aiohttp.ClientSession() as session,
+            session.post(url, data=io.BytesIO(data), headers=headers) as reply,
+        ):
+            return reply.status, reply.headers, await reply.text()
 
     async def status(self):
         return (await fetch(self.endpoints.http, "/status"))[1]
@@ -42,6 +64,16 @@ class Rig:
         self._cleanup.push_async_callback(replica.stop)
         return replica
 
+    async def vendor(self):
+        vendor = await FakeOpenAi().start()
+        self._cleanup.push_async_callback(vendor.stop)
+        return vendor
+
+    async def configured(self, *, gateway=None, **sections):
+        config = self._config(gateway, **sections)
+        texts = {name: self._codec for name, llm in config.models.items() if not llm.is_openai}
+        return await self._start(config, Codecs(texts), configured_replicas(config))
+
     async def serve(self, replicas, *, gateway=None, **sections):
         """A config whose LLMs are all those that the replicas hold."""
         models = {}
@@ -49,9 +81,7 @@ class Rig:
             for name in replica.models.keys() - {"classifier"}:
                 model = models.setdefault(name, {"source": SMALL, "pools": {"p": {"triton": []}}})
                 model["pools"]["p"]["triton"].append(replica.option)
-        config = self._config(gateway, models=models, **sections)
-        codecs = Codecs(dict.fromkeys(models, self._codec))
-        return await self._start(config, codecs, configured_replicas(config))
+        return await self.configured(gateway=gateway, models=models, **sections)
 
     async def front(self, replicas, *, tokenizer=False, **gateway):
         """As `serve --triton` does."""
@@ -66,7 +96,8 @@ class Rig:
     async def _start(self, config, codecs, specs):
         fleet = await self._cleanup.enter_async_context(Fleet(config))
         await fleet.add(*specs)
-        endpoints = await self._cleanup.enter_async_context(run_gateway(config, codecs, fleet))
+        running = run_gateway(Setup(config, codecs, load_keys(config)), fleet, lambda: None)
+        endpoints = (await self._cleanup.enter_async_context(running)).endpoints
         client = Client(endpoints.grpc)
         self._cleanup.push_async_callback(client.channel.close)
         return Gateway(endpoints, fleet, client)

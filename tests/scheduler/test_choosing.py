@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from headrace.scheduler.policy.jobs import Job, prefix_hashes
 from headrace.scheduler.policy.load import EngineGauges, ReplicaLoad, Report
 from headrace.scheduler.policy.objectives import Timing

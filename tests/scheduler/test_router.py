@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from headrace.core.config.schema import Objectives
+from headrace.core.config.sections import Objectives
 from headrace.core.names import PRIORITIES
 from headrace.scheduler.policy.jobs import Job
 from headrace.scheduler.policy.lease import Lease

@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from tritonclient.grpc import service_pb2
 
-from headrace.core.config.schema import GatewaySettings
+from headrace.core.config.gateway import GatewaySettings
 from headrace.core.errors import SetupError
 from headrace.scheduler import wire
 from headrace.scheduler.gateway import check_ports

@@ -130,14 +130,13 @@ async def test_client_that_stops_reading_stops_the_replica_too(rig):
     await until(lambda: gateway.leases == 0)
 
 
-async def test_stream_at_its_limit_takes_more_requests_only_as_others_end(rig, replicas):
+async def test_request_past_a_streams_limit_is_refused_and_the_others_go_on(rig, replicas):
     hold(replicas)
     gateway = await rig.serve(replicas, gateway={"max_requests_per_stream": 4})
-    requests = [text_request("small", "hi") for _ in range(9)]
-    answers = asyncio.create_task(gateway.client.stream(*requests))
-    await until(lambda: sum(open_calls(replicas)) >= 4)
-    await asyncio.sleep(0.2)
-    assert sum(open_calls(replicas)) == 4
+    call = gateway.client.stub.ModelStreamInfer(
+        iter([text_request("small", "hi") for _ in range(5)])
+    )
+    assert "may have 4 requests open" in (await call.read()).error_message
     for replica in replicas:
         replica.models["small"].gate.set()
-    assert [answer.text for answer in await answers] == ["hi"] * 9
+    assert [(await call.read()).error_message for _ in range(4)] == [""] * 4

@@ -59,7 +59,8 @@ class Answer:
 
 class Client:
     def __init__(self, address):
-        self.channel = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        self.channel = grpc.aio.insecure_channel(address, options)
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
 
     async def infer(self, request, **options):

@@ -54,18 +54,20 @@ class Model:
 
 
 class EchoLlm(Model):
-    """Answers with its prompt, or with `script`. It waits at `pause` before token `pause_at`."""
+    """Answers with its prompt. It waits at `pause` before token `pause_at`."""
 
-    def __init__(self, name, script=None):
+    def __init__(self, name):
         super().__init__(name)
         self.config = declare(name, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
-        self.script = script
         self.pause_at = None
         self.pause = asyncio.Event()
 
+    def answer(self, prompt):
+        return prompt
+
     async def respond(self, call):
         asked = call.asked
-        answer = (self.script or asked.prompt)[: asked.max_tokens]
+        answer = self.answer(asked.prompt)[: asked.max_tokens]
         if not asked.stream:
             yield tokens.write_tokens(answer)
             return
@@ -73,6 +75,13 @@ class EchoLlm(Model):
             if index == self.pause_at:
                 await self.pause.wait()
             yield tokens.write_tokens([token])
+
+
+class CountingLlm(EchoLlm):
+    """Its answer depends on all that came before, so that a resume can be checked."""
+
+    def answer(self, prompt):
+        return [1000 + 7 * (len(prompt) + index) for index in range(12)]
 
 
 class Classifier(Model):
@@ -93,6 +102,7 @@ class FakeTriton:
         self.calls = []
         self.metrics_page = None
         self.scrapes = 0
+        self.credentials = None
         self._grpc_port = self._metrics_port = 0
         self._server = None
 
@@ -141,7 +151,11 @@ class FakeTriton:
         }
         service = grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
         self._server.add_generic_rpc_handlers([service])
-        self._grpc_port = self._server.add_insecure_port(f"127.0.0.1:{self._grpc_port}")
+        address = f"127.0.0.1:{self._grpc_port}"
+        if self.credentials:
+            self._grpc_port = self._server.add_secure_port(address, self.credentials)
+        else:
+            self._grpc_port = self._server.add_insecure_port(address)
         await self._server.start()
         app = web.Application()
         app.router.add_get("/metrics", self._metrics)

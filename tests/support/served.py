@@ -23,7 +23,7 @@ class Served:
     def __init__(self, process, log):
         self.process = process
         self._log = log
-        while not (found := re.search(r"gRPC +(\S+).*//(\S+?)/v2.*//(\S+)/m", self.log, re.S)):
+        while not (found := re.search(r"gRPC +(\S+).*//(\S+?)/v1.*//(\S+)/m", self.log, re.S)):
             assert process.poll() is None, self.log
             time.sleep(0.1)
         self.grpc, self.http, self.metrics = found.groups()

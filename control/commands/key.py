@@ -1,0 +1,66 @@
+"""`headrace key`"""
+
+from pathlib import Path
+from typing import Any
+
+from headrace.control.reports.pages import print_table
+from headrace.control.terminal import notes, print_json
+from headrace.core.errors import ConfigError, SetupError, suggest
+from headrace.core.files import locked
+from headrace.core.names import check_name
+from headrace.scheduler.access.keys import Key, KeyFile, digest, new_secret
+
+_RELOAD = "A running gateway follows after SIGHUP."
+
+
+def create(name: str, path: Path, tenant: str, models: tuple[str, ...], **limits: Any) -> None:
+    try:
+        key = Key(
+            sha256=digest(secret := new_secret()),
+            tenant=check_name(tenant),
+            models=list(models) or None,
+            **limits,
+        )
+        _change(path, check_name(name), key)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    print(secret)
+    notes.print(f"Only its hash is in {path}, so keep it now. {_RELOAD}", style="dim")
+
+
+def revoke(name: str, path: Path) -> None:
+    _change(path, name, None)
+    notes.print(f"Revoked {name}. {_RELOAD}")
+
+
+def list_keys(path: Path, *, as_json: bool) -> None:
+    keys = {
+        name: key.model_dump(exclude={"sha256"}) for name, key in KeyFile.read(path).keys.items()
+    }
+    if as_json:
+        print_json(keys)
+        return
+    columns = [each for each in Key.model_fields if each != "sha256"]
+    rows = [[name, *(_shown(key[each]) for each in columns)] for name, key in keys.items()]
+    print_table([["name", *(each.replace("_per_minute", "/min") for each in columns)], *rows])
+
+
+def _shown(value: object) -> str:
+    return ", ".join(value) if isinstance(value, list) else str(value or "-")
+
+
+def _change(path: Path, name: str, key: Key | None) -> None:
+    try:
+        with locked(path.with_name(f".{path.name}.lock")):
+            keys = dict(KeyFile.read(path).keys) if path.exists() else {}
+            if key and name in keys:
+                raise ConfigError(
+                    f"{path} has a key named {name}; revoke it, or choose another name"
+                )
+            if key:
+                keys[name] = key
+            elif not keys.pop(name, None):
+                raise ConfigError(f"{path} has no key named {name!r}; {suggest(name, keys)}")
+            KeyFile(keys=keys).write(path)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,52 @@
+"""The config's `gateway` section."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from headrace.core.config.sections import Name, Objectives, Section, Text
+from headrace.core.names import DEFAULT_POLICY, PolicyName
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class ServerTls(Section):
+    certificate: Text
+    private_key: Text
+    client_ca: Text | None = None
+    """With this, clients must show a certificate that it signed."""
+
+
+class GatewaySettings(Section):
+    host: Text = "127.0.0.1"
+    http_port: Port = 8000
+    grpc_port: Port = 8001
+    metrics_port: Port = 8002
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    tls: ServerTls | None = None
+    max_message_mb: Annotated[int, Field(ge=1, le=2047)] = 64
+    max_requests_per_stream: PositiveInt = 1024
+    idle_timeout_s: PositiveFloat = 300
+    scrape_interval_s: Annotated[float, Field(ge=0.01)] = 0.5
+    otlp_endpoint: Text | None = None
+    log_format: Literal["text", "json"] = "text"
+
+    policy: PolicyName = DEFAULT_POLICY
+    slo: Objectives | None = None
+    max_waiting: PositiveInt = 1024
+    tenant_shares: dict[Name, PositiveFloat] = {}
+    request_timeout_s: PositiveFloat = 600
+    stall_timeout_s: PositiveFloat = 10
+    drain_delay_s: NonNegativeFloat = 0
+    drain_timeout_s: NonNegativeFloat = 60
+    keys_file: Text | None = None
+    allow_anonymous: bool = False
+    share_prefix_cache: bool = False
+    cluster_size: PositiveInt = 1
+    log_requests: Literal["failed", "all"] = "failed"
+
+
+FIXED_AT_START = tuple(GatewaySettings.model_fields)[
+    : list(GatewaySettings.model_fields).index("policy")
+]
+"""A reload cannot change the keys above `policy`."""

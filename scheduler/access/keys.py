@@ -1,0 +1,55 @@
+"""The file of API keys. It holds their hashes, never the keys."""
+
+import hashlib
+import json
+import secrets
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import PositiveInt, ValidationError
+
+from headrace.core.config.sections import Name, Section
+from headrace.core.errors import ConfigError
+from headrace.core.files import replace_file
+from headrace.core.names import Priority
+
+
+def new_secret() -> str:
+    return f"hr-{secrets.token_urlsafe(32)}"
+
+
+def digest(secret: str) -> str:
+    """A key has 256 random bits, so a quick hash is as safe as a slow one."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+class Key(Section):
+    sha256: str
+    tenant: Name
+    models: list[str] | None = None
+    """The names that it may call. None is all."""
+    priority: Priority | None = None
+    requests_per_minute: PositiveInt | None = None
+    tokens_per_minute: PositiveInt | None = None
+    admin: bool = False
+
+
+class KeyFile(Section):
+    format: Literal[1] = 1
+    keys: dict[Name, Key] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(json.loads(path.read_bytes()))
+        except OSError as error:
+            problem = f"{error.strerror}; make it with `headrace key create`"
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        except ValueError:
+            problem = "it is not JSON"
+        raise ConfigError(f"cannot read the keys in {path}: {problem}")
+
+    def write(self, path: Path) -> None:
+        replace_file(path, self.model_dump_json(indent=2, exclude_none=True) + "\n")

@@ -1,0 +1,34 @@
+"""The gateway's log, for people or for machines."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        pairs = (f"{key}={value}" for key, value in fields.items() if value is not None)
+        return " ".join([self.formatTime(record, "%H:%M:%S"), record.message, *pairs])
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def log_to_stderr(log_format: str = "text") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("headrace").setLevel(logging.INFO)
+    # It would log the bytes of a malformed request, which may hold a key or a prompt.
+    logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)

@@ -1,0 +1,5 @@
+"""A gateway in several processes.
+
+Workers share the ports and serve. The first process, the hub, serves nothing: it watches the fleet
+once for all of them, tells each what the others have open, and adds up their metrics.
+"""

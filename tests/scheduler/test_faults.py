@@ -1,0 +1,195 @@
+"""Replicas that die, stall, fail and refuse. Clients that leave are in test_streams.py."""
+
+import asyncio
+
+import pytest
+
+from headrace.scheduler import relay
+from headrace.scheduler.policy.health import RetryBudget
+from headrace.scheduler.upstreams.triton import TokenCall
+from support.client import tensor_request, text_request
+from support.fake_triton import CountingLlm, Failure, Model
+from support.waiting import until
+
+
+@pytest.fixture
+async def replicas(rig):
+    return [await rig.replica(CountingLlm("small")) for _ in range(3)]
+
+
+def real_calls(replica):
+    """Less the gateway's probes, whose prompt is one token."""
+    return [call for call in replica.calls if call.asked.prompt != [0]]
+
+
+def holder(replicas):
+    return next((each for each in replicas if any(call.open for call in real_calls(each))), None)
+
+
+def ask(gateway, **inputs):
+    return asyncio.create_task(
+        gateway.client.stream(text_request("small", "one two", stream=True, **inputs))
+    )
+
+
+async def break_in_mid_stream(replicas):
+    for replica in replicas:
+        replica.models["small"].pause_at = 5
+    victim = await until(lambda: holder(replicas))
+    await until(lambda: victim.open_calls[0].responses == 5)
+    await asyncio.sleep(0.05)
+    for replica in replicas:
+        replica.models["small"].pause_at = None
+    await victim.stop()
+
+
+async def test_stream_whose_replica_dies_continues_exactly(rig, replicas):
+    gateway = await rig.serve(replicas)
+    (whole,) = await ask(gateway, max_tokens=12)
+    broken = ask(gateway, max_tokens=12)
+    await break_in_mid_stream(replicas)
+    (answer,) = await broken
+    assert (answer.text, answer.outputs) == (whole.text, whole.outputs)
+    assert await gateway.metric("headrace_retries_total", kind="resume") == 1
+    assert gateway.leases == 0
+
+
+async def test_stream_that_cannot_be_resumed_exactly_ends_in_an_error(rig, replicas):
+    broken = ask(await rig.serve(replicas), presence_penalty=1.0)
+    await break_in_mid_stream(replicas)
+    (answer,) = await broken
+    assert (answer.parameters["error_code"], len(answer.pieces)) == ("UNAVAILABLE", 5)
+
+
+async def test_failing_replica_is_hidden_ejected_and_probed_back(rig, replicas):
+    (failing := replicas[0].models["small"]).failure = Failure("INTERNAL")
+    gateway = await rig.serve(replicas, gateway={"policy": "round-robin"})
+    for _ in range(30):
+        assert (await gateway.client.infer(text_request("small", "hi there"))).text
+    assert len(real_calls(replicas[0])) == 3
+    failing.failure = None
+
+    async def is_back():
+        return not await gateway.metric("headrace_replica_ejected")
+
+    await until(is_back)
+    assert replicas[0].calls[-1].asked.prompt == [0]
+
+
+async def test_whole_pool_is_never_ejected(rig, replicas):
+    for replica in replicas:
+        replica.models["small"].failure = Failure("INTERNAL")
+    gateway = await rig.serve(replicas)
+    for _ in range(5):
+        await gateway.client.refusal(text_request("small", "hi there"))
+    replicas[1].models["small"].failure = None
+    assert (await gateway.client.infer(text_request("small", "hi there"))).text
+
+
+@pytest.mark.parametrize(
+    ("failure", "tries"),
+    [
+        (Failure("INVALID_ARGUMENT", "too long"), 1),
+        (Failure("UNAVAILABLE", "busy"), 3),
+        (Failure("INTERNAL", "The maximum queue size of 8 has been reached"), 3),
+    ],
+    ids=["the client's fault", "busy", "TensorRT-LLM's busy"],
+)
+async def test_refusals_count_against_no_replica(rig, replicas, failure, tries):
+    for replica in replicas:
+        replica.models["small"].failure = failure
+    gateway = await rig.serve(replicas)
+    for _ in range(10):
+        await gateway.client.refusal(text_request("small", "hi there"))
+    assert sum(len(replica.calls) for replica in replicas) == 10 * tries
+    assert await gateway.metric("headrace_replica_ejected") == 0
+
+
+async def test_replica_that_accepts_and_never_answers_loses_its_requests(rig, replicas):
+    replicas[0].models["small"].gate.clear()
+    replicas[0].metrics_page = 'nv_gpu_utilization{gpu_uuid="a"} 1'
+    gateway = await rig.serve(replicas, gateway={"policy": "round-robin", "stall_timeout_s": 1})
+    answers = await gateway.client.stream(*(text_request("small", "hi there") for _ in range(6)))
+    assert all(answer.text for answer in answers)
+    assert [call.cancelled for call in real_calls(replicas[0])] == [True, True]
+    assert await gateway.metric("headrace_replica_ejected") == 1
+
+
+async def test_long_silent_answer_is_left_alone_while_its_engine_steps(rig, replicas):
+    (only := replicas[0]).models["small"].gate.clear()
+    gateway = await rig.serve([only], gateway={"stall_timeout_s": 1})
+    call = asyncio.create_task(gateway.client.infer(text_request("small", "hi there")))
+    for step in range(1, 25):  # through several health checks, too
+        only.report("small", active=1)
+        only.metrics_page += (
+            f'\nnv_trt_llm_general_metrics{{model="small",general_type="iteration_counter"}} {step}'
+        )
+        await asyncio.sleep(0.1)
+    assert gateway.leases == 1
+    only.models["small"].gate.set()
+    assert (await call).text
+
+
+async def test_late_first_token_is_hedged_and_the_loser_cancelled(rig, replicas, monkeypatch):
+    monkeypatch.setattr(relay, "_MIN_HEDGE_S", 0.1)
+    gateway = await rig.serve(
+        replicas[:2], gateway={"policy": "round-robin", "stall_timeout_s": 600}
+    )
+    for _ in range(2):
+        (whole,) = await ask(gateway)
+    replicas[0].models["small"].gate.clear()
+    (answer,) = await ask(gateway)
+    assert answer.text == whole.text
+    await until(lambda: replicas[0].calls[-1].cancelled)
+    assert await gateway.metric("headrace_retries_total", kind="hedge") >= 1
+    assert gateway.leases == 0
+
+
+async def test_request_that_kills_replicas_is_not_tried_on_all(rig, replicas):
+    for replica in replicas:
+        replica.models["small"].gate.clear()
+    poison = ask(await rig.serve(replicas))
+    for _ in range(2):
+        await (await until(lambda: holder(replicas))).stop()
+    (answer,) = await poison
+    assert answer.error
+    assert sorted(len(real_calls(replica)) for replica in replicas) == [0, 1, 1]
+
+
+async def test_request_of_a_sequence_is_never_repeated(rig):
+    replicas = [await rig.replica(Model("rnn")) for _ in range(2)]
+    for replica in replicas:
+        replica.models["rnn"].failure = Failure("INTERNAL")
+    gateway = await rig.front(replicas)
+    await gateway.client.refusal(tensor_request("rnn", sequence_id=5))
+    assert sum(len(replica.calls) for replica in replicas) == 1
+
+
+async def test_lease_is_released_even_if_closing_the_call_raises(rig, replicas, monkeypatch):
+    gateway = await rig.serve(replicas)
+    monkeypatch.setattr(TokenCall, "abandon", lambda *_: 1 / 0)
+    assert (await gateway.client.refusal(text_request("small", "hi")))[0] == "INTERNAL"
+    assert gateway.leases == 0
+
+
+async def test_draining_replica_gets_no_new_work_and_finishes_its_streams(rig, replicas):
+    for replica in replicas:
+        replica.models["small"].pause_at = 5
+    gateway = await rig.serve(replicas)
+    running = ask(gateway)
+    leaving = await until(lambda: holder(replicas))
+    removal = asyncio.create_task(gateway.fleet.remove(leaving.address.grpc))
+    await asyncio.sleep(0)
+    await gateway.client.stream(*(text_request("small", "hi there") for _ in range(9)))
+    leaving.models["small"].pause.set()
+    (answer,) = await running
+    await removal
+    assert (answer.error, len(leaving.calls), len(gateway.fleet.replicas)) == ("", 1, 2)
+
+
+def test_retries_are_limited_to_a_share_of_requests():
+    budget, allowed = RetryBudget(), 0
+    for request in range(10_000):
+        budget.earn()
+        allowed += budget.spend(now_s=request / 1000)
+    assert allowed == pytest.approx(100 + 0.2 * 10_000 + 10 * 10, abs=3)

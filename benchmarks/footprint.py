@@ -43,9 +43,8 @@ async def main() -> None:
             await asyncio.sleep(2)
             before_s = cpu_s(gateway.pid)
             await asyncio.sleep(WATCHED_S)
-            print(
-                f"idle: {(cpu_s(gateway.pid) - before_s) / WATCHED_S:.1%} of a core, {memory_mb(gateway.pid):.0f} MB"
-            )
+            share = (cpu_s(gateway.pid) - before_s) / WATCHED_S
+            print(f"idle: {share:.1%} of a core, {memory_mb(gateway.pid):.0f} MB")
 
             upstream, calls = TritonUpstream(f"127.0.0.1:{port}"), []
             values = {"text_input": b"the", "max_tokens": 500, "stream": True}
@@ -56,9 +55,7 @@ async def main() -> None:
                 calls.append(upstream.stream(request.SerializeToString(), time.monotonic() + 600))
             for _ in range(2):
                 tokens = await asyncio.gather(*(call.read() for call in calls))
-            print(
-                f"{sum(map(bool, tokens))} streams are open and answering: {memory_mb(gateway.pid):.0f} MB"
-            )
+            print(f"{sum(map(bool, tokens))} streams answer: {memory_mb(gateway.pid):.0f} MB")
 
 
 if __name__ == "__main__":

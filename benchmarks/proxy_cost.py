@@ -108,7 +108,7 @@ def start_proxies(stack: ExitStack, peers: Path) -> dict[str, tuple[int, int]]:
             f"--prometheus-port={free_port()}",
             "--worker-urls",
             url,
-            "--log-level=warning",
+            "--log-level=error",
         ]
 
     config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "haproxy.cfg")
@@ -132,7 +132,7 @@ def start_proxies(stack: ExitStack, peers: Path) -> dict[str, tuple[int, int]]:
         "smg": [
             peers / "smg",
             "launch",
-            *(each.replace("warning", "warn") for each in router("smg")),
+            *router("smg"),
             "--policy=least_load",
             "--disable-tokenizer-autoload",
             "--history-backend=none",
@@ -140,7 +140,7 @@ def start_proxies(stack: ExitStack, peers: Path) -> dict[str, tuple[int, int]]:
         "vllm-router": [
             peers / "vllm-router",
             *router("vllm-router"),
-            "--policy=power_of_two",
+            "--policy=round_robin",
             "--worker-startup-check-interval=1",
         ],
     }
@@ -212,7 +212,8 @@ async def main() -> None:
                 medians = {name: statistics.median(each[1:]) for name, each in costs.items()}
                 for name, (_warm_up, *timed) in costs.items():
                     print(
-                        f"{case:23} {name:14} {medians[name]:6.0f} µs ({min(timed):.0f} to {max(timed):.0f})",
+                        f"{case:23} {name:14} {medians[name]:6.0f} µs",
+                        f"({min(timed):.0f} to {max(timed):.0f})",
                         f"{medians[name] / next(iter(medians.values())):5.2f}",
                         f"{medians[name] / TOKENS:.0f} µs a token" * streamed,
                         flush=True,

@@ -19,7 +19,13 @@ from headrace.core.errors import ConfigError, HeadraceError
 from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.catalog import Codecs
 from headrace.scheduler.fleet import Fleet, configured_replicas
-from headrace.scheduler.gateway import Endpoints, Gateway, check_ports, run_gateway
+from headrace.scheduler.gateway import (
+    Endpoints,
+    Gateway,
+    check_ports,
+    run_gateway,
+    spare_the_collector,
+)
 from headrace.scheduler.replica import ReplicaSpec
 from headrace.scheduler.service import Setup
 from headrace.scheduler.tls import client_context
@@ -90,6 +96,7 @@ class Stack:
             running.callback(
                 asyncio.create_task(self._reload_when_asked(fleet, self._gateway)).cancel
             )
+            spare_the_collector()
             await work(self._gateway.endpoints)
 
     def _handle_signals(self) -> None:

@@ -94,7 +94,7 @@ class Finish:
     estimated: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TextEvent:
     """The next piece of an answer. Only the last piece has a `finish`."""
 

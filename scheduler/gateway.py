@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import os
 import socket
 import time
@@ -26,6 +27,7 @@ from headrace.scheduler.watchdog import Watchdog
 
 _STOP_GRACE_S = 1.0
 _POLL_S = 0.05
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +141,12 @@ async def run_servers(
         yield Servers(
             service, rpc, http, Endpoints(*(host_port(settings.host, port) for port in ports))
         )
+
+
+def spare_the_collector() -> None:
+    """For a process that has started, and will do little but serve. Requests leave few cycles."""
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
 
 def listen(settings: GatewaySettings, service: str, *, shared: bool = False) -> socket.socket:

@@ -7,7 +7,7 @@ from typing import Any
 from headrace.core.errors import InvalidRequest, quote, suggest
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would triple the cost of making one
 class Tensor:
     name: str
     datatype: str

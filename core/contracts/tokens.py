@@ -41,9 +41,17 @@ _NEUTRAL_VALUES = shared.NEUTRAL_VALUES | {"len_penalty": (0.0, 1.0), "embedding
 
 
 def write_request(request: TokenRequest) -> list[Tensor]:
+    return [*write_prompt(request.prompt), *write_settings(request)]
+
+
+def write_prompt(prompt: Sequence[int]) -> list[Tensor]:
+    ids = Tensor("input_ids", "INT32", (1, len(prompt)), prompt)
+    return [ids, INPUTS["input_lengths"].of(len(prompt))]
+
+
+def write_settings(request: TokenRequest) -> list[Tensor]:
     sampling = request.sampling
     scalars: dict[str, float] = {
-        "input_lengths": len(request.prompt),
         "request_output_len": request.max_tokens,
         "streaming": request.stream,
         "exclude_input_in_output": True,
@@ -53,8 +61,7 @@ def write_request(request: TokenRequest) -> list[Tensor]:
         scalars["end_id"] = request.end_id
     if request.min_tokens:
         scalars["min_tokens"] = request.min_tokens
-    tensors = [Tensor("input_ids", "INT32", (1, len(request.prompt)), request.prompt)]
-    tensors += [INPUTS[name].of(value) for name, value in scalars.items()]
+    tensors = [INPUTS[name].of(value) for name, value in scalars.items()]
     if request.stop_sequences:
         tensors.append(_write_sequences("stop_words_list", request.stop_sequences))
     if request.banned_sequences:

@@ -1,6 +1,7 @@
 """One request's way from text to tokens and back. The gateway and the router both run it."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from headrace.core.config.schema import Intent
 from headrace.core.errors import InvalidRequest
@@ -16,8 +17,9 @@ class Completion:
     """Send `token_request` to an engine, `feed` its tokens back until `done`, then `finish`."""
 
     def __init__(self, codec: TextCodec, request: TextRequest, intent: Intent | None) -> None:
-        self._end_ids = _end_ids(codec, request)
-        self.token_request = _token_request(codec, request, intent, self._end_ids)
+        end_ids = _end_ids(codec, request)
+        self.token_request = _token_request(codec, request, intent, end_ids)
+        self._ends = frozenset(end_ids)
         self._stream = request.stream
         self._decoder = codec.decoder(continues_text=not (intent or request.messages))
         self._stops = StopScanner(request.stop_words)
@@ -33,7 +35,7 @@ class Completion:
 
     @property
     def done(self) -> bool:
-        return self._ended or self.cut_short or self._at_limit
+        return self._ended or self._stops.stopped or self._at_limit
 
     @property
     def _at_limit(self) -> bool:
@@ -41,16 +43,18 @@ class Completion:
 
     def feed(self, tokens: Sequence[int]) -> TextEvent | None:
         """Take the next tokens, and give what the client should be sent now, if anything."""
-        taken = (
-            [] if self.done else list(tokens[: self.token_request.max_tokens - self.output_tokens])
-        )
-        if ends := [taken.index(each) for each in self._end_ids if each in taken]:
-            taken, self._ended = taken[: min(ends)], True
-        # Only a stop string needs to know at which token it came.
-        for piece in ([each] for each in taken) if self._has_stops else [taken] * bool(taken):
-            if not self.cut_short:
-                self.output_tokens += len(piece)
-                self._unsent.append(self._stops.push(self._decoder.push(*piece)))
+        if self.done:
+            return None
+        taken = tokens[: self.token_request.max_tokens - self.output_tokens]
+        if not self._ends.isdisjoint(taken):
+            taken, self._ended = list(takewhile(lambda each: each not in self._ends, taken)), True
+        if self._has_stops:  # which must know at which token they came
+            for token in takewhile(lambda _: not self.cut_short, taken):
+                self.output_tokens += 1
+                self._unsent.append(self._stops.push(self._decoder.push(token)))
+        elif taken:
+            self.output_tokens += len(taken)
+            self._unsent.append(self._decoder.push(*taken))
         if self._stream and not self.done and (text := self._take_unsent()):
             return TextEvent(text)
         return None

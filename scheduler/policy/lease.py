@@ -11,7 +11,7 @@ from headrace.scheduler.policy.pace import Answer
 
 
 class Lease:
-    __slots__ = ("_kv_tokens", "_on_release", "_prefill_tokens", "answer", "load")
+    __slots__ = ("_kv_tokens", "_lengths", "_on_release", "_prefill_tokens", "answer", "load")
 
     def __init__(
         self,
@@ -34,20 +34,29 @@ class Lease:
         load.replica.requests += 1
         load.replica.prefill_tokens += self._prefill_tokens
 
+        self._lengths = lengths
+        self.answer = None
+        """None where nothing on the replica has a pace to keep, which spares the bookkeeping."""
+        if job.streams or job.objectives or load.pace.running or load.pace.prefilling:
+            self.answer = self._paced(job, cached, now_s)
+
+    def _paced(self, job: Job, cached: int, now_s: float) -> Answer:
+        load, lengths = self.load, self._lengths
         first_s = each_s = total_s = math.inf
         if (objectives := job.objectives) and not job.late and job.priority != "background":
             first_s = first_token_due_s(job, load.pace.costs, lengths)
             each_s, total_s = objectives.per_token_s, job.arrived_s + objectives.total_s
-        self.answer = Answer(
+        answer = Answer(
             job.streams, now_s, cached, job.prompt_tokens, first_s, each_s, total_s, lengths
         )
-        load.pace.send(self.answer, now_s)
+        load.pace.send(answer, now_s)
+        return answer
 
     def progress(self, tokens: int, now_s: float) -> None:
         """The answer has had `tokens` in all."""
         if self._prefill_tokens:
             self._prefilled()
-        if self.answer.streams:
+        if self.answer and self.answer.streams:
             self.load.pace.progress(self.answer, tokens, now_s)
 
     def release(self, now_s: float, tokens: int | None = None) -> None:
@@ -60,9 +69,10 @@ class Lease:
         load.requests -= 1
         load.kv_tokens -= self._kv_tokens
         load.replica.requests -= 1
-        load.pace.end(self.answer, tokens, now_s)
+        if self.answer:
+            load.pace.end(self.answer, tokens, now_s)
         if tokens:
-            self.answer.lengths.saw(tokens)
+            self._lengths.saw(tokens)
         on_release(load)
 
     def _prefilled(self) -> None:

@@ -1,9 +1,12 @@
 """One Triton server, over gRPC. Every failure leaves here as a RequestError."""
 
 import asyncio
+import functools
+import operator
 import os
 import time
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import fields
 from typing import Any, Self
 
 import grpc
@@ -21,6 +24,7 @@ from headrace.scheduler.tls import channel_credentials, tls_from_environment
 from headrace.scheduler.wire import Message
 
 _QUERY_TIMEOUT_S = 5.0
+_settings_of = operator.attrgetter(*(each.name for each in fields(TokenRequest)[1:]))
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # gRPC would wait up to two minutes before it tried a late replica again.
@@ -74,9 +78,10 @@ class TritonUpstream:
         return StreamCall(self, self._open(request, deadline_s))
 
     def tokens(self, model: str, request: TokenRequest, deadline_s: float) -> "TokenCall":
-        message = wire.new_request(model, tokens.write_request(request), tokens.TOKEN_OUTPUTS)
-        message.parameters[wire.WANTS_EMPTY_FINAL].bool_param = True
-        return TokenCall(self, self._open(message.SerializeToString(), deadline_s))
+        # Protobuf joins two messages that are sent as one, and most requests' settings are alike.
+        prompt = wire.new_request(model, tokens.write_prompt(request.prompt)).SerializeToString()
+        settings = _serialized_settings(_settings_of(request))
+        return TokenCall(self, self._open(prompt + settings, deadline_s))
 
     async def responses(self, request: bytes, deadline_s: float) -> AsyncGenerator[Message, None]:
         call = self.stream(request, deadline_s)
@@ -136,6 +141,14 @@ class TritonUpstream:
             raise self.translate(error) from None
 
 
+@functools.lru_cache(maxsize=256)
+def _serialized_settings(settings: tuple[Any, ...]) -> bytes:
+    tensors = tokens.write_settings(TokenRequest([], *settings))
+    message = wire.new_request("", tensors, tokens.TOKEN_OUTPUTS)
+    message.parameters[wire.WANTS_EMPTY_FINAL].bool_param = True
+    return bytes(message.SerializeToString())
+
+
 class _GrpcCall:
     __slots__ = ("_call", "_reason", "_upstream", "_whole", "tokens")
 
@@ -148,7 +161,8 @@ class _GrpcCall:
 
     def abandon(self, reason: str = "") -> None:
         self._reason = reason
-        self._call.cancel()
+        if not self._call.done():
+            self._call.cancel()
 
     def _failure(self, error: BaseException) -> BaseException:
         """gRPC tells of a cancelled call as it does of a cancelled task."""

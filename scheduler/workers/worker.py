@@ -13,7 +13,7 @@ import uvloop
 from headrace.scheduler.access.quotas import Quotas
 from headrace.scheduler.catalog import Codecs
 from headrace.scheduler.fleet import Fleet
-from headrace.scheduler.gateway import run_servers
+from headrace.scheduler.gateway import run_servers, spare_the_collector
 from headrace.scheduler.logs import log_to_stderr
 from headrace.scheduler.service import Service, Setup
 from headrace.scheduler.workers.link import (
@@ -46,6 +46,7 @@ class _Worker:
             ]
             await self._has_fleet.wait()
             async with run_servers(service, lambda: self._link.send("reload"), 0) as servers:
+                spare_the_collector()
                 self._link.send("ready")
                 await self._stopping.wait()
                 await servers.drain()

@@ -21,7 +21,7 @@ define install
 	@touch $@
 endef
 
-.PHONY: demo serve test test-plain lint format repository benchmark constraints clean
+.PHONY: demo serve test test-plain test-alerts lint format repository benchmark constraints clean
 
 demo: $(VENV)/.local
 	@$(BIN)/headrace demo
@@ -35,6 +35,10 @@ test: $(VENV)/.dev
 # The gateway's tests again, on a plain install: no torch, and tokenizers 1.0.
 test-plain: .venv-plain/.installed
 	.venv-plain/bin/pytest tests/core tests/scheduler $(ARGS)
+
+# promtool comes with Prometheus.
+test-alerts:
+	promtool test rules tests/deploy/alerts.test.yaml
 
 lint: $(VENV)/.dev .tree
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """From a request's key to what it is granted."""
 
+import functools
 import ipaddress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from headrace.scheduler.access.keys import Key, KeyFile, digest
 from headrace.scheduler.access.quotas import Quotas
 
 
+@functools.lru_cache(maxsize=16)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

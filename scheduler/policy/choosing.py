@@ -47,15 +47,16 @@ class TokenLoad:
     ) -> Choice:
         foreign = [load.foreign(now_s) for load in loads]
         # A replica that reports nothing is neither idle nor full: take it to be like the rest.
-        known = [each for each in foreign if each]
-        usual_requests = sum(each.requests for each in known) / max(1, len(known))
-        usual_kv_share = sum(each.kv_share for each in known) / max(1, len(known))
+        usual_requests = usual_kv_share = 0.0
+        if None in foreign and (known := [each for each in foreign if each]):
+            usual_requests = sum(each.requests for each in known) / len(known)
+            usual_kv_share = sum(each.kv_share for each in known) / len(known)
 
         costs = []
         for load, others in zip(loads, foreign, strict=True):
             crowd = load.crowd(now_s) + (0 if others else usual_requests)
             kv_share = min(others.kv_share if others else usual_kv_share, _MAX_KV_SHARE)
-            uncached = job.prompt_tokens - load.cached_tokens(job.prefix)
+            uncached = job.prompt_tokens - (load.cached_tokens(job.prefix) if job.prefix else 0)
             ahead = load.replica.prefill_tokens + load.replica.sibling_prefill_tokens
             costs.append((ahead + uncached) * crowd / (1 - kv_share))
         return _lowest(loads, costs, source)
@@ -93,5 +94,6 @@ class RoundRobin:
 
 def _lowest(loads: Sequence[ModelLoad], costs: Sequence[float], source: Random) -> ModelLoad:
     """Ties go at random, or every gateway would favour the first replica."""
-    lowest = min(costs)
+    if costs.count(lowest := min(costs)) == 1:
+        return loads[costs.index(lowest)]
     return source.choice([load for load, cost in zip(loads, costs, strict=True) if cost == lowest])

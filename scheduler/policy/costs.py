@@ -10,6 +10,7 @@ _TOKENS_IN_A_STEP = 400
 _DOUBLING_TOKENS = 40_000
 
 _STEP_MEMORY = 16
+_MEAN_MEMORY = 64
 _PREFILL_FORGETTING = 0.98
 _NOISE_S = 0.02
 _PRIOR_WEIGHT = 1e-3
@@ -21,11 +22,21 @@ _USUAL_LENGTHS = (8, 16, 32, 64, 128, 256, 512)
 class Costs:
     """Prefill from position p to q takes `per_token_s` (q - p) + `per_square_s` (q² - p²)."""
 
-    __slots__ = ("_steps", "_sums", "best_step_s", "per_square_s", "per_token_s", "step_s")
+    __slots__ = (
+        "_steps",
+        "_sums",
+        "best_step_s",
+        "mean_step_s",
+        "per_square_s",
+        "per_token_s",
+        "step_s",
+    )
 
     def __init__(self) -> None:
         self.step_s = _FIRST_STEP_S
         """Lately, with none of our prefill in it."""
+        self.mean_step_s = _FIRST_STEP_S
+        """Prefill included."""
         self.best_step_s = 0.0
         self._steps = 0
         self._sums = [0.0] * 5
@@ -42,6 +53,9 @@ class Costs:
 
     def idle_prefill_s(self, prompt_tokens: int) -> float:
         return self.best_step_s + self.prefill_s(0, prompt_tokens)
+
+    def saw_any_steps(self, count: int, elapsed_s: float) -> None:
+        self.mean_step_s += (elapsed_s / count - self.mean_step_s) * min(1.0, count / _MEAN_MEMORY)
 
     def saw_steps(self, count: int, elapsed_s: float) -> None:
         self._steps += count

@@ -12,7 +12,7 @@ FIRST_SLACK_TOKENS = GRACE_TOKENS + 2
 """So the second token may come this many tokens' time after the first."""
 # A long prompt cannot be quick, so its first token gets twice its prefill on an idle replica too.
 PREFILLS_ALLOWED = 2
-_STEP_HEADROOM = 1.3  # for the prefill that will share an answer's steps
+_MIN_WAIT_SHARE = 0.25
 
 
 @dataclass(slots=True)
@@ -53,6 +53,8 @@ def first_token_due_s(job: Job, costs: Costs, lengths: Lengths) -> float:
     idle_s = costs.idle_prefill_s(job.prompt_tokens)
     allowed_s = objectives.first_token_s + PREFILLS_ALLOWED * idle_s
     if objectives.total_ms:
-        decoding_s = min(job.max_tokens, lengths.long) * costs.step_s * _STEP_HEADROOM
-        allowed_s = min(allowed_s, objectives.total_s - decoding_s)
+        decoding_s = min(job.max_tokens, lengths.long) * costs.mean_step_s
+        # Until both are measured that is a guess, which must not make every request late.
+        spare_s = max(objectives.total_s - decoding_s, objectives.total_s * _MIN_WAIT_SHARE)
+        allowed_s = min(allowed_s, spare_s)
     return job.arrived_s + allowed_s

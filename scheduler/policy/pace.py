@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from headrace.scheduler.policy.costs import Costs, Lengths
 from headrace.scheduler.policy.objectives import FIRST_SLACK_TOKENS, GRACE_TOKENS
 
+_MIXED_STEPS = 32
+_MIN_DECODING = 0.1  # of such steps' time, however wrong the estimate
 _MIN_GAIN = 0.1  # of the objective: what a stream is assumed to win back in a step, at least
 
 
@@ -66,6 +68,7 @@ class Pace:
         self._tightest: Answer | None = None
         self._prefill_in_step = False
         self._burst = _Burst(0.0, 0.0)
+        self._mixed_steps, self._mixed_s, self._mixed_prefill_s = 0, 0.0, 0.0
 
     def send(self, answer: Answer, now_s: float) -> None:
         if self.guess_s <= now_s:
@@ -115,7 +118,8 @@ class Pace:
             self._leave_prefill(answer, now_s)
             self._burst.whole = False
         if tokens and not answer.streams and self.witness is None:
-            self.costs.saw_steps(1, (now_s - answer.sent_s) / (tokens + 1))
+            self.costs.saw_steps(1, step_s := (now_s - answer.sent_s) / (tokens + 1))
+            self.costs.saw_any_steps(1, step_s)
         if answer is self.witness:
             self.witness = next((each for each in reversed(self.running) if each.streams), None)
             if self.witness is None and self.running:
@@ -136,22 +140,35 @@ class Pace:
                 # Others' prefill will take half of what the quick steps win.
                 gain_s = max((answer.per_token_s - step_s) / 2, answer.per_token_s * _MIN_GAIN)
                 reached = steps - answer.first_step + 1
-                before, after = max(0.0, behind_s - delay_s) / gain_s, behind_s / gain_s
-                total += answer.lengths.chance_of_ending(
-                    reached, reached + before, reached + after + 1
-                )
+                # One that was behind already is harmed only by the time that this adds.
+                before = max(0.0, behind_s - delay_s) / gain_s
+                after = behind_s / gain_s + (not before)
+                total += answer.lengths.chance_of_ending(reached, reached + before, reached + after)
         return total
 
     def _step_to(self, steps: float, now_s: float) -> None:
         count = int(steps - self.steps)
         if count <= 0:
             return
+        self.costs.saw_any_steps(count, now_s - self.stepped_s)
         if not self._prefill_in_step:
             self.costs.saw_steps(count, now_s - self.stepped_s)
+            self._mixed_steps, self._mixed_s, self._mixed_prefill_s = 0, 0.0, 0.0
+        else:
+            self._saw_mixed_steps(count, now_s - self.stepped_s)
         self._prefill_in_step = bool(self.prefilling)
         self.steps, self.stepped_s = steps, now_s
         if tightest := self._tightest:
             self.due_s = tightest.origin_s + tightest.per_token_s * steps
+
+    def _saw_mixed_steps(self, count: int, elapsed_s: float) -> None:
+        """Under steady load no step is free of prefill, so its estimate is taken out of many."""
+        self._mixed_steps += count
+        self._mixed_s += elapsed_s
+        if self._mixed_steps >= _MIXED_STEPS:
+            decoding_s = max(self._mixed_s - self._mixed_prefill_s, self._mixed_s * _MIN_DECODING)
+            self.costs.saw_steps(self._mixed_steps, decoding_s)
+            self._mixed_steps, self._mixed_s, self._mixed_prefill_s = 0, 0.0, 0.0
 
     def _first_token(self, answer: Answer, now_s: float) -> None:
         if self.witness is None:
@@ -170,6 +187,7 @@ class Pace:
         self._leave_prefill(answer, now_s)
         self._burst.tokens += answer.prompt_tokens - answer.cached_tokens
         self._burst.squares += answer.prompt_tokens**2 - answer.cached_tokens**2
+        self._mixed_prefill_s += answer.prefill_s
         self.running[answer] = None
         answer.first_step = self.steps
         if answer.total_due_s < math.inf:

@@ -21,6 +21,7 @@ from headrace.scheduler.policy.objectives import FIRST_SLACK_TOKENS, first_token
 
 _WORTH = 0.5
 """Of others' answers that one request may cost. Below 1, as it takes room from later ones too."""
+_SLIGHT = 0.2  # of a step: holding so short a prefill would cost more than it saves
 _DOUBT = 0.15  # of an estimate
 _NOTICE_S = 0.015  # by which a deadline may come nearer before we are asked again
 _PATIENCE_S = 30.0
@@ -86,8 +87,8 @@ def _cheapest_with_slack(
         pace, end_s = load.pace, start_s + cost_s
         step_s = pace.costs.step_s
         if load.requests and (
-            end_s > pace.due_s
-            or end_s > due_s
+            end_s > due_s
+            or (end_s > pace.due_s and cost_s > _SLIGHT * step_s)
             or step_s > per_token_s > pace.costs.best_step_s
             # Those that are prefilling will share its step, or have just begun before it.
             or end_s > pace.first_due_s

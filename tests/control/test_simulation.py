@@ -54,6 +54,14 @@ def test_paced_learns_each_replicas_own_speed():
     assert learned == pytest.approx([2 * true_s, true_s, true_s, true_s], rel=0.15)
 
 
+def test_step_time_is_learned_even_if_every_step_has_prefill():
+    scenario = Scenario(find_profile("qwen3-1.7b"), Objectives(total_ms=1000), replicas=1)
+    simulation = fleet._Simulation(scenario, at_rate(synthetic("grammar", 3000), 3000), 1e9)
+    simulation.run()
+    assert simulation._results.summary()["within_objectives"] > 0.5
+    assert simulation._gateways[0].loads[0].pace.costs.best_step_s < 0.005
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -1,6 +1,7 @@
 """`paced` and admission, told as timelines."""
 
 import itertools
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -99,6 +100,12 @@ def test_realtime_request_is_refused_once_it_is_late_and_others_at_their_deadlin
     router.submit(Job(0, 10, objectives=OBJECTIVES, deadline_s=5), 0)
     reasons = [[verdict.reason for _, verdict in router.pump(now_s)] for now_s in (0.1, 0.3, 4, 5)]
     assert reasons == [[], ["late"], [], ["deadline"]]
+
+
+def test_request_is_not_judged_late_before_anything_is_measured():
+    router, _ = fleet()
+    job = Job(0, 50, objectives=Objectives(total_ms=1000), priority="realtime")
+    assert all(isinstance(router.submit(replace(job), 0)[0][1], Lease) for _ in range(20))
 
 
 def test_tenants_take_turns_by_their_shares_and_their_tokens():

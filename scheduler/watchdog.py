@@ -20,6 +20,7 @@ from headrace.scheduler.upstreams.openai import OpenAiUpstream
 logger = logging.getLogger(__name__)
 
 _PERIOD_S = 0.2
+_DOUBT = 12
 
 
 class Watchdog:
@@ -65,8 +66,15 @@ class Watchdog:
                 logger.warning("%s on %s is ejected: it has stalled", *where)
             health.eject(now_s)
             self._fleet.on_change()
-            if now_s - asked_s >= patience_s * 0.9:
+            if now_s - health.progress_s >= self._silence_allowed_s(host):
                 host.replica.abandon_calls("the replica has stalled", host.name)
+
+    def _silence_allowed_s(self, host: HostedModel) -> float:
+        """Before its requests are taken away. That is cheap only if they have somewhere to go, and
+        sure only for an engine that batches: any other may keep a probe behind one long answer."""
+        hosts = self._fleet.directory.hosts.values()
+        has_peers = any(host in each and len(each) > 1 for each in hosts)
+        return self._stall_timeout_s() * (1 if host.takes_tokens and has_peers else _DOUBT)
 
 
 async def _answers(host: HostedModel, patience_s: float) -> bool:

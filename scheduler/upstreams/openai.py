@@ -182,6 +182,8 @@ class OpenAiCall:
             wait_s = retry_after_s(reply.headers.get("Retry-After", ""), time.time())
             busy = RequestError(Code.RESOURCE_EXHAUSTED, "the upstream is busy")
             return busy if wait_s is None else Overloaded(str(busy), wait_s)
+        if reply.status in (404, 405):
+            return RequestError(Code.UNIMPLEMENTED, "the upstream has no such route or model")
         if reply.status not in (400, 413, 422):  # a 401 is about our key, and may quote it
             return RequestError(Code.INTERNAL, f"the upstream gave HTTP {reply.status}")
         message = ""

@@ -130,6 +130,15 @@ async def test_long_silent_answer_is_left_alone_while_its_engine_steps(rig, repl
     assert (await call).text
 
 
+async def test_only_replica_keeps_its_slow_request_though_it_answers_no_probe(rig, replicas):
+    (only := replicas[0]).models["small"].gate.clear()
+    gateway = await rig.serve([only], gateway={"stall_timeout_s": 1})
+    call = asyncio.create_task(gateway.client.infer(text_request("small", "hi there")))
+    await until(lambda: gateway.metric("headrace_replica_ejected"))
+    only.models["small"].gate.set()
+    assert (await call).text
+
+
 async def test_late_first_token_is_hedged_and_the_loser_cancelled(rig, replicas, monkeypatch):
     monkeypatch.setattr(relay, "_MIN_HEDGE_S", 0.1)
     gateway = await rig.serve(

@@ -11,20 +11,32 @@ from headrace.core.tables import Row
 _NUMBER = re.compile(r"\d+([.,]\d*)?(e[+-]?\d{1,2})?", re.I)
 _NUMERIC_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2,4}\b")
 _EPOCH_MS = 1e11  # as seconds it would be the year 5138
+_SPREADSHEET_DAYS = (36526, 73050)  # the years 2000 to 2099
 
 
 def read_times(rows: Sequence[Row], *, in_ms: bool) -> list[float]:
+    texts = [row.text("timestamp") for row in rows]
+    if all(map(_NUMBER.fullmatch, texts)):
+        numbers = [float(text.replace(",", ".")) for text in texts]
+        if not in_ms and _may_be_days(numbers):
+            problem = "these may be a spreadsheet's days; save them as dates, or as seconds from 0"
+            raise rows[0].wrong(problem)
+        return [each / 1000 if in_ms or each > _EPOCH_MS else each for each in numbers]
     day_first = _puts_day_first(rows)
-    times = []
-    for row in rows:
-        text = row.text("timestamp")
-        if _NUMBER.fullmatch(text):
-            number = float(text.replace(",", "."))
-            times.append(number / 1000 if in_ms or number > _EPOCH_MS else number)
-        else:
-            moment = _moment(row, text, day_first=day_first)
-            times.append((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
-    return times
+    moments = [
+        _moment(row, text, day_first=day_first)
+        for row, text in zip(rows, texts, strict=True)
+        if not _NUMBER.fullmatch(text)
+    ]
+    if len(moments) < len(rows):
+        row = next(each for each in rows if _NUMBER.fullmatch(each.text("timestamp")))
+        raise row.wrong("the timestamp is a number, and others are dates; write them all one way")
+    return [(each if each.tzinfo else each.replace(tzinfo=UTC)).timestamp() for each in moments]
+
+
+def _may_be_days(numbers: list[float]) -> bool:
+    earliest, latest = _SPREADSHEET_DAYS
+    return earliest <= min(numbers) <= latest and max(numbers) - min(numbers) < 366
 
 
 def _moment(row: Row, text: str, *, day_first: bool) -> datetime:

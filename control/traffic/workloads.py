@@ -31,6 +31,7 @@ _COLUMNS = {
 }
 _OPTIONAL_COLUMNS = {"hash_ids": (), "intent": ("kind",)}
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,.'\s])\d{3}(\1\d{3})*")
+_EXPONENT = re.compile(r"\d([.,]\d+)?e\+?\d{1,2}", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +140,8 @@ def _request(row: Row, at_s: float) -> Request:
 def _count(row: Row, column: str) -> int:
     """A count has no fraction, so 1,234 and 1.234 both mean 1234. Zero is replayed as one."""
     text = row.text(column)
+    if _EXPONENT.fullmatch(text):
+        text = f"{float(text.replace(',', '.')):.6f}"
     digits = (
         re.sub(r"\D", "", text) if _GROUPED_DIGITS.fullmatch(text) else re.sub(r"[.,]0*$", "", text)
     )

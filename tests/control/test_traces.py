@@ -22,6 +22,7 @@ def read(tmp_path, content):
         AZURE.format("11/16/2023 11:59:59 PM", "11/17/2023 12:00:00.5 AM"),
         AZURE.format("16 Nov 2023 23:59:59", "17 Nov 2023 00:00:00.5"),
         AZURE.format(1700000000000, 1700000001500),
+        AZURE.format(0, 1.5).replace("1200", "1.2E+03"),
         "My trace\nTime;Input tokens;Output tokens\n11,5;30;44\n\n10;1.200;8,0\n",
     ],
 )
@@ -54,6 +55,8 @@ def test_mooncakes_clumps_are_spread_and_its_last_block_is_never_cached(tmp_path
         (AZURE.format("01/02/2023 23:59", "02/02/2023 00:01"), "day or month"),
         (AZURE.format("soon", 1), ":2: the timestamp is 'soon'"),
         (AZURE.format(0, 1).replace("44", "-4"), ":3: output_tokens is '-4'"),
+        (AZURE.format(45246.7618, "2023-11-16 18:17:04"), ":2: the timestamp is a number"),
+        (AZURE.format(45246.7618, 45246.7619), "a spreadsheet's days"),
         (AZURE.format(7, 7), "has no rate"),
     ],
 )

@@ -21,10 +21,13 @@ define install
 	@touch $@
 endef
 
-.PHONY: demo serve test test-plain test-alerts lint format repository benchmark constraints clean
+.PHONY: demo story serve test test-plain test-alerts lint format repository benchmark constraints clean
 
 demo: $(VENV)/.local
 	@$(BIN)/headrace demo
+
+story: $(VENV)/.local
+	@$(BIN)/python benchmarks/hybrid_story.py $(ARGS)
 
 serve: $(VENV)/.local
 	@exec $(BIN)/headrace serve $(ARGS)

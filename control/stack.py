@@ -13,6 +13,8 @@ from headrace.builders.build.assemble import settings_fingerprint
 from headrace.builders.store import Store
 from headrace.control.local.requirements import check_local_serving
 from headrace.control.local.versions import download_models, with_built_text
+from headrace.control.plane.prober import probe_sets
+from headrace.control.plane.process import embedded_control
 from headrace.core.config.gateway import FIXED_AT_START
 from headrace.core.config.schema import Config, OpenAiServer
 from headrace.core.errors import ConfigError, HeadraceError
@@ -70,6 +72,7 @@ class Stack:
             uvloop.run(self._run(work))
 
     def _prepare(self, config: Config) -> Setup:
+        probe_sets(config)
         for spec in configured_replicas(config):
             if spec.tls:
                 client_context(spec.tls)
@@ -89,6 +92,8 @@ class Stack:
 
                 await running.enter_async_context(Supervisor(config, self._setup.codecs, fleet))
             await fleet.add(*configured_replicas(config), *self._fronted)
+            if config.control.state and not config.control.url:
+                await running.enter_async_context(embedded_control(lambda: self._setup.config))
             run = run_workers if config.gateway.workers > 1 else run_gateway
             self._gateway = await running.enter_async_context(
                 run(self._setup, fleet, self._reload_asked.set)
@@ -158,6 +163,8 @@ def _check_reloadable(old: Config, new: Config) -> None:
     for key in FIXED_AT_START:
         if getattr(old.gateway, key) != getattr(new.gateway, key):
             raise ConfigError(f"gateway.{key} changes only with a restart")
+    if old.control != new.control:
+        raise ConfigError("the `control` section changes only with a restart")
     store = Store(old.store)
     for pool in old.local_pools | new.local_pools:
         rebuilt = store.current(pool) and old.llms_in(pool).keys() == new.llms_in(pool).keys()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from headrace.core.errors import Code, RequestError
 from headrace.scheduler import wire
 from headrace.scheduler.fleet import Fleet
+from headrace.scheduler.line import Line
 from headrace.scheduler.replica import HostedModel
 from headrace.scheduler.wire import Message
 
@@ -43,7 +44,7 @@ class Sequences:
         self._recent: OrderedDict[bytes, _Sequence] = OrderedDict()
 
     @asynccontextmanager
-    async def turn(self, key: bytes, request: Message) -> AsyncIterator[HostedModel]:
+    async def turn(self, key: bytes, request: Message, line: Line) -> AsyncIterator[HostedModel]:
         """Each request has its own upstream call, so only taking turns keeps them in order."""
         sequence = self._recent.setdefault(key, _Sequence())
         self._recent.move_to_end(key)
@@ -51,8 +52,9 @@ class Sequences:
             self._recent.popitem(last=False)
         async with sequence.turn:
             hosts = self._fleet.hosts(request.model_name, request.model_version)
-            if sequence.replica is None or wire.flag(request, "sequence_start"):
-                sequence.replica = _hashed(key, hosts).replica.spec.name
+            starts = sequence.replica is None or wire.flag(request, "sequence_start")
+            if starts and line.holders():
+                sequence.replica = _hashed(key, line.holders()).replica.spec.name
             host = next(
                 (each for each in hosts if each.replica.spec.name == sequence.replica), None
             )

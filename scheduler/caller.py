@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from headrace.core.names import Priority
 from headrace.scheduler.access.gate import Grant
-from headrace.scheduler.policy.jobs import Job
+from headrace.scheduler.policy.jobs import Job, Purpose
 
 
 @dataclass(slots=True)
@@ -22,6 +22,10 @@ class Caller:
     priority: Priority | None = None
     salt: str = ""
     """Not empty where this tenant's prompts must not meet another's in a prefix cache."""
+    session: str = ""
+    inside_only: bool = False
+    pool: str = ""
+    purpose: Purpose = "served"
 
     @property
     def elapsed_s(self) -> float:
@@ -39,4 +43,8 @@ class Caller:
             tenant=self.tenant,
             priority=self.priority or "interactive",
             deadline_s=self.deadline_s,
+            session=self.session,
+            inside_only=self.inside_only,
+            pool=self.pool,
+            purpose=self.purpose,
         )

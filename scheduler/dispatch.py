@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from headrace.core.config.schema import Config
@@ -18,6 +19,7 @@ from headrace.scheduler import wire
 from headrace.scheduler.answers import CHARS_PER_TOKEN, Answer
 from headrace.scheduler.caller import Caller
 from headrace.scheduler.catalog import Catalog
+from headrace.scheduler.hybrid.shadow import Shadows
 from headrace.scheduler.metrics import Metrics
 from headrace.scheduler.placement import Placement
 from headrace.scheduler.policy.jobs import Job, prefix_hashes
@@ -32,12 +34,18 @@ _INLINE_CHARS = 2000  # about a millisecond's tokenizing; anything longer goes t
 
 class Dispatcher:
     def __init__(
-        self, config: Config, catalog: Catalog, placement: Placement, metrics: Metrics
+        self,
+        config: Config,
+        catalog: Catalog,
+        placement: Placement,
+        metrics: Metrics,
+        shadows: Shadows,
     ) -> None:
         self._config = config
         self._catalog = catalog
         self._placement = placement
         self._metrics = metrics
+        self._shadows = shadows
 
     async def route(self, name: str, request: TextRequest, caller: Caller) -> Route:
         if name == ENSEMBLE and CLASSIFIER in self._catalog.encoders:
@@ -51,6 +59,7 @@ class Dispatcher:
         job = self._job(route, request, completion, caller)
         answer = Answer(request, route.intent, completion, job, caller.salt)
         timing = Timing(job.streams)
+        shadow_pool, said = self._shadows.sample(route.model, job), ""
         caller.charge(job.prompt_tokens)
         try:
             with Relay(
@@ -60,14 +69,25 @@ class Dispatcher:
                     if timing.streamed and timing.first_token_s is None:
                         timing.first_token_s = caller.elapsed_s
                     if event := answer.take(piece):
+                        said += event.text if shadow_pool else ""
                         yield event
                 last = answer.finish(relay.call)
+                relay.counts = last.finish
         finally:
             caller.charge(answer.output_tokens)
         assert last.finish
         timing.tokens, timing.total_s = last.finish.output_tokens, caller.elapsed_s
-        self._count(route, job, relay.host, timing, last.finish)
+        if not caller.pool:
+            self._count(route, job, relay.host, timing, last.finish)
+        if shadow_pool:
+            ask = partial(self.whole_text, route, request)
+            self._shadows.send(
+                route.model, shadow_pool, caller, request.chars, said + last.text, ask
+            )
         yield last
+
+    async def whole_text(self, route: Route, request: TextRequest, caller: Caller) -> str:
+        return "".join([each.text async for each in self.generate(route, request, caller)])
 
     async def encode(self, name: str, texts: list[str], caller: Caller) -> dict[str, Tensor]:
         """Call an embedder or the classifier."""
@@ -116,6 +136,9 @@ class Dispatcher:
             job.max_tokens, job.prefix = asked.max_tokens, prefix_hashes(asked.prompt, caller.salt)
         else:
             job = caller.job(1 + request.chars // CHARS_PER_TOKEN, streams=request.stream)
+            job.max_tokens = request.max_tokens or job.max_tokens
+        # What no vendor can honour must not be sent to one while a pool of ours could answer.
+        job.needs_tokens = bool(completion and (request.bad_words or request.end_id is not None))
         job.objectives = self._config.objectives(route.model, route.intent)
         if route.intent and route.intent_name:
             job.kind, job.priority = route.intent_name, caller.priority or route.intent.priority

@@ -21,6 +21,7 @@ from headrace.scheduler.access.quotas import Quotas
 from headrace.scheduler.fleet import Fleet
 from headrace.scheduler.frontends.grpc_server import create_server
 from headrace.scheduler.frontends.http.server import api_app, metrics_app, serving
+from headrace.scheduler.hybrid.uplink import reporting
 from headrace.scheduler.service import Service, Setup
 from headrace.scheduler.tls import server_context, server_credentials
 from headrace.scheduler.watchdog import Watchdog
@@ -114,11 +115,16 @@ async def run_servers(
 ) -> AsyncIterator[Servers]:
     settings = service.config.gateway
     shared = settings.workers > 1
+    name = f"{socket.gethostname()}:{settings.http_port or metrics_port}"  # the same in each worker
     async with AsyncExitStack() as running:
         if service.tracing:
             running.callback(service.tracing.close)
         watchdog = Watchdog(service.fleet, lambda: service.config.gateway.stall_timeout_s)
         running.callback(asyncio.create_task(watchdog.run()).cancel)
+
+        running.callback(service.shadows.stop)
+        if service.config.control.state:
+            await running.enter_async_context(reporting(service, name))
 
         listen(settings, "grpc", shared=shared).close()  # gRPC would give no reason for a failure
         rpc, address = create_server(service), host_port(settings.host, settings.grpc_port)

@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 
 from headrace.core.requests import Finish
 from headrace.scheduler.fleet import Fleet
+from headrace.scheduler.hybrid.shadow import Shadows
 from headrace.scheduler.placement import Placement
 from headrace.scheduler.policy.objectives import Timing
 
@@ -49,13 +50,14 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, shadows: Shadows) -> None:
         self.requests: Counts = Counter()
         """By the name that the client used, and the code."""
         self.seconds: dict[tuple[str, str], float] = defaultdict(float)
         """Their total time, which Triton's statistics call reports."""
         self.in_flight: Counter[str] = Counter()
         self._placement = placement
+        self._shadows = shadows
         self._tokens: Counts = Counter()
         self._objectives: Counts = Counter()
         self._duration = _Histogram("request_duration", "Time to a whole answer.", _WAIT_BUCKETS_S)
@@ -102,6 +104,7 @@ class Metrics(Collector):
         yield _counter(
             "retries", "Further tries.", ["model", "kind"], self._placement.retries.items()
         )
+        yield _counter("shadows", "Copies.", ["model", "fate"], self._shadows.counts.items())
         yield _gauge("in_flight", "Open requests.", "model", self.in_flight.items())
         yield _gauge("waiting", "Requests held here.", "model", self._placement.waiting().items())
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 
 from headrace.core.config.schema import Config
 from headrace.core.contracts import tokens
@@ -71,8 +71,13 @@ class Passthrough:
             return host.triton.stream(_addressed(host, request, raw, caller), caller.deadline_s)
 
         key, timing = sequence_key(request), Timing(job.streams)
+        turn: AbstractAsyncContextManager[HostedModel | None] = nullcontext(stopped)
+        if key:
+            job.session = key.hex()
+            line = self._placement.course(name, job, request.model_version).line
+            turn = self._sequences.turn(key, request, line)
         try:
-            async with self._sequences.turn(key, request) if key else nullcontext(stopped) as on:
+            async with turn as on:
                 with Relay(
                     self._placement, name, job, start, version=request.model_version, on=on
                 ) as relay:

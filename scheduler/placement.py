@@ -1,57 +1,108 @@
-"""Running each model's router on the real clock, over the replicas that are fit to be used."""
+"""Which lines a request may join, going by the config and by the control process's weights."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection
 from random import Random
 
-from headrace.core.config.gateway import GatewaySettings
+from headrace.core.config.schema import Config
 from headrace.core.errors import Code, Overloaded, RequestError
+from headrace.core.names import PolicyName
+from headrace.core.steering import Override, Steering
+from headrace.scheduler.access.quotas import Quotas
 from headrace.scheduler.fleet import Fleet
-from headrace.scheduler.policy.health import Fault, RetryBudget
+from headrace.scheduler.hybrid.course import Course
+from headrace.scheduler.hybrid.meter import Meter
+from headrace.scheduler.hybrid.spending import SpillCap
+from headrace.scheduler.line import Line
+from headrace.scheduler.policy.health import Fault
 from headrace.scheduler.policy.jobs import Job
-from headrace.scheduler.policy.lease import Lease
-from headrace.scheduler.policy.load import ModelLoad
-from headrace.scheduler.policy.router import TICK_S, Refused, Router, Verdicts
+from headrace.scheduler.policy.lanes import Lane, Lanes, arrange
+from headrace.scheduler.policy.router import TICK_S, Router
 from headrace.scheduler.replica import HostedModel
 
 logger = logging.getLogger(__name__)
 
-Placed = tuple[HostedModel, Lease]
+_ANYWHERE = Lanes({(): 1.0})
 
 
 class Placement:
-    def __init__(self, settings: GatewaySettings, fleet: Fleet) -> None:
+    def __init__(self, config: Config, fleet: Fleet, quotas: Quotas) -> None:
         self.retries: Counter[tuple[str, str]] = Counter()
-        """By model, and whether each was a retry, a hedge or a resume."""
-        self._settings = settings
+        """By model, and whether each was a retry, a hedge, a resume, a failover or a spill."""
+        self.meter = Meter(config, fleet, time.time())
+        self.steering = Steering()
+        self.lanes: dict[str, Lanes] = {}
+        self._config = config
         self._fleet = fleet
-        self._lines: dict[tuple[str, str], Line] = {}
+        self._quotas = quotas
+        self._source = Random()
+        self._lines: dict[tuple[str, str, Lane], Line] = {}
+        self._only_lines: dict[str, list[Line]] = {}
+        self._caps: dict[tuple[str, Lane], SpillCap] = {}
+        self._arrange()
         fleet.on_change = self.refresh
 
-    def configure(self, settings: GatewaySettings) -> None:
-        self._settings = settings
+    def configure(self, config: Config) -> None:
+        if config is not self._config:
+            self.meter.seal(time.time())  # at the old prices
+        self._config = self.meter.config = config
+        settings = config.gateway
         for line in self._lines.values():
-            line.router.configure(settings.policy, settings.max_waiting, settings.tenant_shares)
+            policy = self._policy(line.name, line.pools)
+            line.router.configure(policy, settings.max_waiting, settings.tenant_shares)
+        self._arrange()
+
+    def steer(self, steering: Steering) -> None:
+        if steering.version > self.steering.version:
+            self.steering = steering
+            self._arrange()
 
     def waiting(self) -> Counter[str]:
         counts: Counter[str] = Counter()
-        for (name, _), line in self._lines.items():
-            counts[name] += line.router.waiting.count
+        for line in self._lines.values():
+            counts[line.name] += line.router.waiting.count
         return counts
 
-    def line(self, name: str, version: str = "") -> "Line":
-        """Of a known model."""
-        if (line := self._lines.get((name, version))) is None:
-            if version:
-                self._fleet.hosts(name, version)  # or clients could invent lines without end
-            settings = self._settings
-            router = Router(settings.policy, Random(), settings.max_waiting, settings.tenant_shares)
-            self._lines[name, version] = line = Line(name, version, router, self._fleet)
-            line.refresh()
-        return line
+    def course(self, name: str, job: Job, version: str = "") -> Course:
+        """For a known model."""
+        if (only := self._only_lines.get(name)) and not (version or job.pool or job.inside_only):
+            return Course(self, only)
+        if job.pool:
+            return Course(
+                self, [self._line(name, "", (job.pool,))], watched=job.purpose == "shadow"
+            )
+        lanes = self.lanes.get(name, _ANYWHERE)
+
+        def usable(lane: Lane) -> bool:
+            return self.allows(name, lane, job)
+
+        ranked = filter(usable, lanes.ranked(job.session, self._source))
+        lines = [self._line(name, version, lane) for lane in ranked]
+        if not lines and job.inside_only:
+            message = f"only an outside vendor serves {name}, which this tenant's keys forbid"
+            raise RequestError(Code.PERMISSION_DENIED, message)
+        if not lines:
+            raise RequestError(
+                Code.UNIMPLEMENTED, f"the pools that serve {name} take only plain text"
+            )
+        if len(lanes.shares) == 1 and not (lanes.standby or lanes.spill or lanes.candidate):
+            self._only_lines.setdefault(name, [self._line(name, "", *lanes.shares)])
+        spill = filter(usable, lanes.spill)
+        caps = {self._line(name, version, lane): self._caps[name, lane] for lane in spill}
+        # Both sides of a comparison must draw on the same requests.
+        watched = lanes.candidate is not None and usable((lanes.candidate,))
+        return Course(self, lines, caps, watched=watched)
+
+    def allows(self, name: str, lane: Lane, job: Job) -> bool:
+        if not lane:  # fronted with no config, so any OpenAI server may be a vendor's
+            hosts = self._fleet.directory.hosts.get(name, ())
+            return not (job.inside_only and any(each.speaks_openai for each in hosts))
+        pools = [self._pools[name][each] for each in lane]
+        if job.inside_only and any(pool.is_outside for pool in pools):
+            return False
+        return not (job.needs_tokens and all(pool.openai for pool in pools))
 
     def refresh(self) -> None:
         for line in self._lines.values():
@@ -71,101 +122,34 @@ class Placement:
             )
             self.refresh()
 
+    def _arrange(self) -> None:
+        pooled, overrides = self._config.pooled, self.steering.models
+        self._pools = {name: model.pools for name, model in pooled.items()}
+        self.lanes = {
+            name: arrange(model, overrides.get(name, Override())) for name, model in pooled.items()
+        }
+        gateways = max(self._config.gateway.cluster_size, self.steering.gateways)
+        self._caps = {
+            (name, (key,)): SpillCap(name, key, pool, self._quotas, gateways)
+            for name, pools in self._pools.items()
+            for key, pool in pools.items()
+            if pool.spill
+        }
+        self._only_lines.clear()
 
-class Line:
-    """One model's queue. A job that waits owns a future, which gets its lease or its error."""
+    def _line(self, name: str, version: str, lane: Lane) -> Line:
+        if (line := self._lines.get((name, version, lane))) is None:
+            if version:
+                self._fleet.hosts(name, version)  # or clients could invent lines without end
+            settings, policy = self._config.gateway, self._policy(name, lane)
+            router = Router(policy, Random(), settings.max_waiting, settings.tenant_shares)
+            self._lines[name, version, lane] = line = Line(name, version, lane, router, self._fleet)
+            line.refresh()
+        return line
 
-    def __init__(self, name: str, version: str, router: Router, fleet: Fleet) -> None:
-        self.name = name
-        self.router = router
-        self.budget = RetryBudget()
-        self.hosts: dict[ModelLoad, HostedModel] = {}
-        self._version = version
-        self._fleet = fleet
-        self._ticking = False
-
-    def refresh(self) -> None:
-        """If every replica is ejected, the fault may be in how we judge them, so all are used."""
-        now_s = time.monotonic()
-        awake = [each for each in self._holders() if each.load.health.resting_until_s <= now_s]
-        fit = [each for each in awake if not each.load.health.ejected] or awake
-        self.hosts = {host.load: host for host in fit}
-        self.router.set_replicas(list(self.hosts), now_s)
-        if not fit and not self._fleet.expected[self.name]:
-            for job in list(self.router.waiting):
-                self.router.waiting.remove(job)
-                if not job.owner.done():
-                    job.owner.set_result(self._absence())
-
-    def has_other_than(self, tried: Collection[ModelLoad]) -> bool:
-        return any(load not in tried for load in self.hosts)
-
-    def book(self, host: HostedModel, job: Job) -> Placed:
-        return self._placed(host, self.router.book(host.load, job, time.monotonic()))
-
-    def offer(self, job: Job) -> Placed | None:
-        """Place a job now if that can be done, as it nearly always can."""
-        if not self.hosts and not self._fleet.expected[self.name]:
-            raise self._absence()
-        if not job.avoid:
-            self.budget.earn()
-        lease = self.router.place(job, time.monotonic())
-        return self._placed(self.hosts[lease.load], lease) if lease else None
-
-    async def wait(self, job: Job) -> Placed:
-        job.owner = future = asyncio.get_running_loop().create_future()
-        self._deliver(self.router.hold(job, time.monotonic()))
-        try:
-            result: Placed | RequestError = await future
-        except asyncio.CancelledError:
-            self.router.waiting.remove(job)
-            if future.done() and not future.cancelled() and isinstance(future.result(), tuple):
-                future.result()[1].release(time.monotonic())
-            raise
-        if isinstance(result, RequestError):
-            raise result
-        return result
-
-    def _holders(self) -> list[HostedModel]:
-        hosts = self._fleet.directory.hosts.get(self.name, ())
-        return [each for each in hosts if not self._version or self._version in each.versions]
-
-    def _absence(self) -> RequestError:
-        if resting := [each.load.health.resting_until_s for each in self._holders()]:
-            return Overloaded(
-                f"the upstream of {self.name} is busy", max(0, min(resting) - time.monotonic())
-            )
-        return RequestError(Code.UNAVAILABLE, f"no replica that holds {self.name} is up")
-
-    def _placed(self, host: HostedModel, lease: Lease) -> Placed:
-        self._fleet.placed[host.replica.spec.name, host.name] += 1
-        return host, lease
-
-    def _deliver(self, verdicts: Verdicts) -> None:
-        for job, verdict in verdicts:
-            if isinstance(verdict, Refused):
-                if not job.owner.done():
-                    job.owner.set_result(self._error(verdict))
-            elif job.owner.done():  # it was cancelled a moment ago
-                verdict.release(time.monotonic())
-            else:
-                job.owner.set_result(self._placed(self.hosts[verdict.load], verdict))
-        if self.router.waiting.count and not self._ticking:
-            self._ticking = True
-            asyncio.get_running_loop().call_later(TICK_S, self._tick)
-
-    def _tick(self) -> None:
-        self._ticking = False
-        self._deliver(self.router.pump(time.monotonic()))
-
-    def _error(self, refused: Refused) -> RequestError:
-        if refused.reason == "deadline":
-            return RequestError(
-                Code.DEADLINE_EXCEEDED, f"{self.name} had no room before the deadline"
-            )
-        problem = (
-            "has a full queue"
-            if refused.reason == "full"
-            else "cannot answer within its objectives"
-        )
-        return Overloaded(f"{self.name} {problem}", refused.retry_after_s)
+    def _policy(self, name: str, lane: Lane) -> PolicyName:
+        """A vendor's one address hides many replicas, whose pace is not ours to keep."""
+        model = self._config.pooled.get(name)
+        pool = model.pools.get(lane[0]) if model and len(lane) == 1 else None
+        is_vendor = pool and pool.openai and pool.is_outside
+        return "round-robin" if is_vendor else self._config.gateway.policy

@@ -1,8 +1,8 @@
 """One request's way through the fleet, in which a replica's fault need not reach the client.
 
-Before anything has been passed on, a failed request starts again elsewhere. A stream whose first
-token is far overdue is hedged: it is also sent elsewhere, and the slower call is cancelled. After
-that only an answer that can be resumed is tried again.
+Before anything has been passed on, a failed request starts again, in its pool or in the next.
+A stream whose first token is far overdue is hedged: it is also sent elsewhere, and the slower call
+is cancelled. After that only an answer that can be resumed is tried again.
 """
 
 import asyncio
@@ -11,7 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Generic, Self, TypeVar
 
-from headrace.core.errors import RequestError
+from headrace.core.errors import Code, RequestError
+from headrace.core.requests import Finish
+from headrace.scheduler.line import Line
 from headrace.scheduler.placement import Placement
 from headrace.scheduler.policy.health import Fault, classify
 from headrace.scheduler.policy.jobs import Job
@@ -66,27 +68,34 @@ class Relay(Generic[Piece]):
         """`resume` gives the job for the rest of a broken answer. One that goes `on` a replica
         is never repeated, since it may change that replica's state."""
         self._placement = placement
-        self._line = placement.line(name, version)
-        self._job = job
+        self.course = placement.course(name, job, version)
+        self.counts: Finish | None = None
+        """Set it before the block ends, or the tokens are estimated."""
+        self._job = self._first_job = job
         self._start = start
         self._resume = resume
         self._on = on
         self._attempt: _Attempt[Piece] | None = None
-        self._answering = False
+        self._first_piece_s: float | None = None
         self._tried: tuple[ModelLoad, ...] = ()
         self._lost = 0
         self._timer: asyncio.TimerHandle | None = None
         self._hedge: asyncio.Task[None] | None = None
-        self._overtaker: tuple[_Attempt[Piece], Piece | None] | None = None
+        self._overtaker: tuple[Line, _Attempt[Piece], Piece | None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._timer:
             self._stop_hedging()
-        if self._attempt:
-            self._attempt.close()
+        if attempt := self._attempt:
+            attempt.close()
+            counts = self.counts or self._estimate(attempt)
+            self.course.charge(attempt.host, self._job, counts, requests=1)
+        answered = True if error is None else False if _is_the_pools(error) else None
+        job = self._first_job
+        self.course.end(job, self._first_piece_s if job.streams else None, answered=answered)
 
     @property
     def host(self) -> HostedModel:
@@ -109,8 +118,10 @@ class Relay(Generic[Piece]):
                     self._failed(attempt, error)
                     continue
                 attempt.close()
-                (attempt, piece), self._overtaker = self._overtaker, None
+                self.course.charge(attempt.host, self._job, self._estimate(attempt), requests=0)
+                (line, attempt, piece), self._overtaker = self._overtaker, None
                 self._attempt = attempt
+                self.course.move_to(line)
             if self._timer:
                 self._stop_hedging()
             lease = attempt.lease
@@ -119,17 +130,18 @@ class Relay(Generic[Piece]):
                 lease.load.health.succeeded()
                 attempt.close(whole=True)
             else:
-                self._answering = True
+                self._first_piece_s = self._first_piece_s or now_s
                 lease.progress(attempt.call.tokens, now_s)
             return piece
 
     async def _begin(self) -> _Attempt[Piece]:
-        job, line = self._job, self._line
-        host, lease = (
-            line.book(self._on, job) if self._on else line.offer(job) or await line.wait(job)
-        )
+        job, course = self._job, self.course
+        if self._on:
+            host, lease = course.line.book(self._on, job)
+        else:
+            host, lease = course.offer(job) or await course.wait(job)
         self._attempt = attempt = _Attempt(host, lease, self._start)
-        if job.streams and not self._on and len(line.hosts) > 1 and lease.load.pace.costs.measured:
+        if job.streams and not self._on and course.has_choice and lease.load.pace.costs.measured:
             predicted_s = lease.load.pace.prefilled_s - time.monotonic()
             delay_s = max(_MIN_HEDGE_S, _HEDGE_AFTER * predicted_s)
             self._timer = asyncio.get_running_loop().call_later(
@@ -147,33 +159,51 @@ class Relay(Generic[Piece]):
         self._tried += (attempt.lease.load,)
         self._lost += fault is Fault.LOST
         job: Job | None = self._job
-        if self._answering:
+        if answering := self._first_piece_s is not None:
+            self.course.charge(attempt.host, self._job, self._estimate(attempt), requests=0)
             job = self._resume() if self._resume else None
-        if job is None or not self._may_retry(fault):
+        if job is None or not self._finds_another_place(job, attempt.host, fault, error):
             raise error
-        self._job = replace(job, avoid=self._tried, late=job.late and not self._answering)
-        self._placement.retries[self._line.name, "resume" if self._answering else "retry"] += 1
+        self._job = replace(job, avoid=self._tried, late=job.late and not answering)
+        if answering:
+            self._placement.retries[self.course.line.name, "resume"] += 1
 
-    def _may_retry(self, fault: Fault) -> bool:
-        if self._on or fault is Fault.CLIENT or self._lost >= _MAX_REPLICAS_LOST:
+    def _finds_another_place(
+        self, job: Job, host: HostedModel, fault: Fault, error: RequestError
+    ) -> bool:
+        if self._on or self._lost >= _MAX_REPLICAS_LOST or len(self._tried) > _MAX_RETRIES:
             return False
-        if len(self._tried) > _MAX_RETRIES or not self._line.has_other_than(self._tried):
-            return False
+        if fault is Fault.CLIENT:  # what one vendor refuses, another pool may well answer
+            is_refusal = host.speaks_openai and error.code is not Code.DEADLINE_EXCEEDED
+            return is_refusal and self.course.divert(job, spill=False)
+        line = self.course.line
         # What a dead replica held has to go somewhere, and adds no load by doing so.
-        return fault in (Fault.LOST, Fault.UNREACHED) or self._line.budget.spend(time.monotonic())
+        if line.has_other_than(self._tried) and (
+            fault in (Fault.LOST, Fault.UNREACHED) or line.budget.spend(time.monotonic())
+        ):
+            self._placement.retries[line.name, "retry"] += self._first_piece_s is None
+            return True
+        return self.course.divert(job)
+
+    def _estimate(self, attempt: _Attempt[Piece]) -> Finish:
+        return Finish("stop", self._job.prompt_tokens, attempt.call.tokens, estimated=True)
 
     def _start_hedging(self, first: _Attempt[Piece]) -> None:
         tried = (*self._tried, first.lease.load)
-        if self._line.has_other_than(tried) and self._line.budget.spend(time.monotonic()):
-            self._placement.retries[self._line.name, "hedge"] += 1
+        if (line := self.course.line_to_hedge_in(self._job, tried)) and line.budget.spend(
+            time.monotonic()
+        ):
+            self._placement.retries[line.name, "hedge"] += 1
             job = replace(self._job, arrived_s=time.monotonic(), avoid=tried, late=False)
-            self._hedge = asyncio.create_task(self._race(first, job))
+            self._hedge = asyncio.create_task(self._race(first, line, job))
 
-    async def _race(self, first: _Attempt[Piece], job: Job) -> None:
+    async def _race(self, first: _Attempt[Piece], line: Line, job: Job) -> None:
         second = None
         try:
-            second = _Attempt(*(self._line.offer(job) or await self._line.wait(job)), self._start)
-            self._overtaker = second, await second.call.read()
+            placed = line.offer(job) or await line.wait(job)
+            assert placed
+            second = _Attempt(*placed, self._start)
+            self._overtaker = line, second, await second.call.read()
             second = None
             first.call.abandon("another replica answered first")
         except RequestError:
@@ -181,6 +211,7 @@ class Relay(Generic[Piece]):
         finally:
             if second:
                 second.close()
+                self.course.charge(second.host, job, self._estimate(second), requests=0)
 
     def _stop_hedging(self) -> None:
         if self._timer:
@@ -188,5 +219,12 @@ class Relay(Generic[Piece]):
         if self._hedge:
             self._hedge.cancel()
         if self._overtaker:
-            self._overtaker[0].close()
+            self._overtaker[1].close()
         self._timer = self._hedge = self._overtaker = None
+
+
+def _is_the_pools(error: BaseException) -> bool:
+    """A refusal that no other pool proved wrong may be the client's fault. A timeout is not."""
+    if not isinstance(error, RequestError):
+        return False
+    return error.code is Code.DEADLINE_EXCEEDED or classify(error) is not Fault.CLIENT

@@ -81,6 +81,10 @@ class HostedModel:
         self.load.takes_tensors = not self.speaks_openai
         self.streams: bool = config.model_transaction_policy.decoupled
 
+    def pool_of(self, model: str) -> str | None:
+        membership = self.replica.spec.memberships.get(model)
+        return membership.pool if membership else None
+
     @property
     def triton(self) -> TritonUpstream:
         if not isinstance(upstream := self.replica.upstream, TritonUpstream):

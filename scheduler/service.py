@@ -20,6 +20,7 @@ from headrace.scheduler.caller import Caller
 from headrace.scheduler.catalog import Catalog, Codecs
 from headrace.scheduler.dispatch import Dispatcher
 from headrace.scheduler.fleet import Fleet
+from headrace.scheduler.hybrid.shadow import Shadows
 from headrace.scheduler.metrics import Metrics
 from headrace.scheduler.passthrough import Passthrough
 from headrace.scheduler.placement import Placement
@@ -47,8 +48,9 @@ class Service:
     def __init__(self, setup: Setup, fleet: Fleet, quotas: Quotas) -> None:
         settings = setup.config.gateway
         self.fleet = fleet
-        self.placement = Placement(settings, fleet)
-        self.metrics = Metrics(self.placement)
+        self.placement = Placement(setup.config, fleet, quotas)
+        self.shadows = Shadows(self.placement)
+        self.metrics = Metrics(self.placement, self.shadows)
         self.passthrough = Passthrough(
             lambda: self.config, Sequences(fleet), self.placement, self.metrics
         )
@@ -64,9 +66,11 @@ class Service:
         """Requests under way keep the dispatcher that they began with."""
         self.config = config = setup.config
         self.catalog = Catalog(config, setup.codecs, self.fleet)
-        self.dispatcher = Dispatcher(config, self.catalog, self.placement, self.metrics)
+        self.dispatcher = Dispatcher(
+            config, self.catalog, self.placement, self.metrics, self.shadows
+        )
         self.gate = Gate(config, setup.keys, self._quotas)
-        self.placement.configure(config.gateway)
+        self.placement.configure(config)
 
     @property
     def ready(self) -> bool:
@@ -100,17 +104,19 @@ class Service:
                 grant.key.priority,
                 grant.salt,
             )
+            caller.inside_only = caller.tenant in self.gate.inside_only
         return caller
 
-    def label(self, caller: Caller, tenant: str, priority: str) -> None:
+    def label(self, caller: Caller, tenant: str, priority: str, session: str) -> None:
         """A request may name its tenant and its priority, unless its key has."""
         named = next((each for each in PRIORITIES if each == priority), None)
         if priority and not named:
             raise InvalidRequest(
                 f"priority_class is {quote(priority)}; {suggest(priority, PRIORITIES)}"
             )
-        caller.tenant = caller.tenant or tenant[:_TENANT_CHARS]
+        caller.tenant = caller.tenant or tenant[:_TENANT_CHARS].encode(errors="replace").decode()
         caller.priority = caller.priority or named
+        caller.session = session
 
 
 class Visit:

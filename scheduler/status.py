@@ -15,6 +15,10 @@ def fleet_status(service: Service) -> dict[str, Any]:
         "ready": service.ready,
         "policy": service.config.gateway.policy,
         "models": {name: {"ready": catalog.is_ready(name)} for name in catalog.names()},
+        "shares": {
+            name: {"+".join(lane): share for lane, share in lanes.shares.items()}
+            for name, lanes in service.placement.lanes.items()
+        },
         "replicas": [_replica(fleet, replica) for _, replica in sorted(fleet.replicas.items())],
         "conflicts": [str(conflict) for conflict in fleet.directory.conflicts],
     }

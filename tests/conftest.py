@@ -22,7 +22,9 @@ def unused_address():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_store_of_the_developers():
+def _no_store_or_state_of_the_developers(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("HEADRACE_STORE", raising=False)
+        patch.delenv("HEADRACE_STATE", raising=False)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield

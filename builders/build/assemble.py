@@ -39,7 +39,7 @@ Probe = Callable[[PoolPlan, Path], Mapping[str, dict[str, Any]]]
 def settings_fingerprint(config: Config, pool: str) -> str:
     """Of those parts of a config that decide what a pool answers."""
     models = {**config.llms_in(pool), **config.encoders_in(pool)}
-    unimportant = {"pools", "slo", "gate", "timeout_ms"}
+    unimportant = {"pools", "slo", "gate", "probes", "timeout_ms"}
     dumps = {
         name: each.model_dump(exclude=unimportant, exclude_defaults=True)
         for name, each in models.items()

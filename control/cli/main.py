@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from headrace.control.cli import building, measuring, serving
+from headrace.control.cli import building, measuring, operating, serving
 from headrace.core.errors import HeadraceError
 
 
@@ -19,7 +19,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*serving.COMMANDS, *building.COMMANDS, *measuring.COMMANDS],
+    commands=[*serving.COMMANDS, *building.COMMANDS, *measuring.COMMANDS, *operating.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="headrace")

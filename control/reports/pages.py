@@ -1,5 +1,7 @@
-"""One table, for the terminal or as an HTML page with plots."""
+"""One table, for the terminal as CSV, or as an HTML page with plots."""
 
+import csv
+import io
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -26,6 +28,18 @@ def print_table(rows: Rows) -> None:
     for row in rows[1:]:
         table.add_row(*map(printable, row))
     console.print(table)
+
+
+def write_csv(path: Path, rows: Sequence[Sequence[object]]) -> None:
+    """A spreadsheet would run a cell that begins like a formula, so such text gets a quote mark."""
+
+    def inert(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, row) for row in rows)
+    replace_file(path, text.getvalue())
 
 
 def write_page(path: Path, title: str, note: str, rows: Rows, plots: Sequence[str]) -> None:

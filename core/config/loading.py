@@ -1,5 +1,6 @@
 """Reading a config file, and saying where it is wrong."""
 
+import hashlib
 import os
 from importlib import resources
 from pathlib import Path
@@ -17,8 +18,9 @@ DEFAULT_CONFIG = Path(str(resources.files("headrace.configs") / "default.yaml"))
 MAX_CONFIG_BYTES = 4 << 20
 
 _PATH_KEYS = (
-    *("calibration", "grammar", "head", "store", "texts"),
+    *("calibration", "grammar", "head", "prompts", "store", "texts"),
     *("ca", "certificate", "client_ca", "key_file", "keys_file", "private_key"),
+    *("state", "weights_file"),
 )
 _SECTION = "expected keys and values, indented under it"
 _PROBLEMS = {
@@ -65,7 +67,10 @@ def load_config(path: Path | None = None) -> Config:
         raise ConfigError(f"{path}: models: there is nothing to serve; add a model with a `source`")
     chosen = os.environ.get("HEADRACE_STORE")
     store = Path(chosen).absolute() if chosen else config.store or _default_store(path)
-    config = config.model_copy(update={"store": str(store)})
+    state = os.environ.get("HEADRACE_STATE")
+    state = str(Path(state).absolute()) if state else config.control.state or _default_state(path)
+    control = config.control.model_copy(update={"state": state})
+    config = config.model_copy(update={"store": str(store), "control": control})
     anchored: Config = _with_absolute_paths(config, path.resolve().parent)
     return anchored
 
@@ -131,3 +136,10 @@ def _default_store(path: Path) -> Path:
     if path != DEFAULT_CONFIG:
         return path.resolve().with_suffix(".build")
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace/example.build")
+
+
+def _default_state(path: Path) -> str:
+    """Two configs of one name must not share a ledger."""
+    place = hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
+    name = "example" if path == DEFAULT_CONFIG else f"{path.stem}-{place}"
+    return str(Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "headrace", name))

@@ -1,11 +1,11 @@
 """Every key of the config file. docs/configuration.md explains them."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -13,7 +13,16 @@ from pydantic import (
 
 from headrace.core.addresses import ReplicaAddress
 from headrace.core.config.gateway import GatewaySettings
-from headrace.core.config.sections import Name, Objectives, Section, Share, Text, WrongKey
+from headrace.core.config.hybrid import ControlSettings, Price, Probes, Spill
+from headrace.core.config.sections import (
+    Name,
+    Objectives,
+    Section,
+    Share,
+    Text,
+    WrongKey,
+    check_url,
+)
 from headrace.core.errors import suggest
 from headrace.core.names import (
     CLASSIFIER,
@@ -70,13 +79,6 @@ class EngineSettings(EngineLimits):
     def needs_build(self) -> bool:
         return self.runtime != "torch" or self.quantization is not None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_heading_asks_for_the_default_recipe(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("quantization", {}) is None:
-            return given | {"quantization": {}}
-        return given
-
     @model_validator(mode="after")
     def _runtime_can_do_it(self) -> Self:
         if self.runtime == "torch" and (self.ranks > 1 or self.speculation):
@@ -114,7 +116,7 @@ class OpenAiServer(Section):
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
-        if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.url):
+        if not check_url(self.url):
             raise WrongKey("url", problem="it must be like https://HOST/v1, with no key in it")
         if self.key_env and self.key_file:
             raise WrongKey("key_file", problem="give either key_env or key_file")
@@ -144,6 +146,25 @@ class Pool(Section):
     build: bool = False
     engine: EngineSettings | None = None
     gpu_memory_gb: PositiveFloat = 80
+    weight: NonNegativeFloat | None = None
+    outside: bool | None = None
+    allow_rollout: bool = False
+    spill: Spill | None = None
+    price: Price | None = None
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether text that is sent to it leaves the operator's hands."""
+        return bool(self.openai) if self.outside is None else self.outside
+
+    @property
+    def is_reserve(self) -> bool:
+        return self.allow_rollout or self.spill is not None
+
+    @property
+    def takes_rollouts(self) -> bool:
+        serves = not self.is_reserve if self.weight is None else self.weight > 0
+        return serves or self.allow_rollout or not self.is_outside
 
     @property
     def is_built(self) -> bool:
@@ -161,6 +182,16 @@ class Pool(Section):
             raise WrongKey("model_name", problem=problem)
         return self
 
+    @model_validator(mode="after")
+    def _spill_has_a_cap(self) -> Self:
+        by_token = self.price and self.price.is_by_token
+        if self.spill and self.spill.max_usd_per_hour and not by_token:
+            raise WrongKey("price", problem="a cap on spill needs the prices of its tokens")
+        may_cost = by_token or (self.is_outside and not self.price)
+        if self.spill and not self.spill.max_usd_per_hour and may_cost:
+            raise WrongKey("spill", problem="give it a max_usd_per_hour, and the pool a price")
+        return self
+
 
 class Checkpoint(Section):
     source: Text
@@ -174,6 +205,27 @@ class Pooled(Checkpoint):
     def is_openai(self) -> bool:
         """Whether only OpenAI-compatible servers serve it, which need no tokenizer of ours."""
         return all(pool.openai for pool in self.pools.values())
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {
+            name: float(not pool.is_reserve) if pool.weight is None else pool.weight
+            for name, pool in self.pools.items()
+        }
+
+    @model_validator(mode="after")
+    def _traffic_has_a_place(self) -> Self:
+        if not any(self.weights.values()):
+            raise WrongKey("pools", problem="none would get any traffic; give one a weight")
+        for name, pool in self.pools.items():
+            unsaid = pool.is_outside and pool.weight is None and not pool.is_reserve
+            if unsaid and not all(each.is_outside for each in self.pools.values()):
+                problem = (
+                    "say how much of the clients' text may go to it, with `weight`, `spill` or "
+                    "`allow_rollout`; or, if it is your own, `outside: false`"
+                )
+                raise WrongKey("pools", name, problem=problem)
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -190,6 +242,7 @@ class Llm(Pooled):
     slo: Objectives | None = None
     engine: EngineSettings = EngineSettings()
     gate: Gate = Gate()
+    probes: Probes | None = None
 
     def in_pool(self, pool: str) -> Self:
         return self.model_copy(update={"engine": self.pools[pool].engine or self.engine})
@@ -258,6 +311,7 @@ class Config(Section):
     intents: dict[Name, Intent] = {}
     classifier: Classifier = Classifier()
     gateway: GatewaySettings = GatewaySettings()
+    control: ControlSettings = ControlSettings()
 
     @property
     def pooled(self) -> dict[str, Pooled]:
@@ -331,6 +385,11 @@ class Config(Section):
             if intent.model not in self.models:
                 problem = f"no LLM is named {intent.model!r}; {suggest(intent.model, self.models)}"
                 raise WrongKey("intents", name, "model", problem=problem)
+        for name, llm in self.models.items():
+            own = [key for key, intent in self.intents.items() if intent.model == name]
+            if llm.probes and (asked := llm.probes.intent) and asked not in own:
+                problem = f"this model has no intent named {asked!r}; {suggest(asked, own)}"
+                raise WrongKey("models", name, "probes", "intent", problem=problem)
         default = self.classifier.default_intent
         if default and default not in self.intents:
             problem = f"no intent is named {default!r}; {suggest(default, self.intents)}"

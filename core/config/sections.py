@@ -1,6 +1,7 @@
 """What every part of the config is made of."""
 
 import math
+import re
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -12,6 +13,12 @@ from headrace.core.names import check_name
 Name = Annotated[str, AfterValidator(check_name)]
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+_SWITCHES = ("probes", "quantization", "spill")  # a bare heading turns it on, with its defaults
+
+
+def check_url(url: str) -> bool:
+    return bool(re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url))
 
 
 class WrongKey(ValueError):
@@ -34,6 +41,8 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 hint = suggest(str(key), cls.model_fields)
                 raise WrongKey(str(key), problem=f"unknown key; {hint}")
+            if key in _SWITCHES and given[key] is None:
+                given = given | {key: {}}
         return given
 
 

@@ -58,5 +58,17 @@ def gleu(totals: Floats) -> float:
     return float(100 * np.mean(brevity * precisions.prod(axis=-1) ** (1 / len(_ORDERS))))
 
 
+def likeness(answer: str, references: Sequence[str], source: str = "") -> float:
+    """One answer's GLEU against its closest reference, from 0 to 1.
+
+    Longer n-grams get one free match (Lin and Och, 2004), or most short answers would score 0.
+    """
+    if answer in references:
+        return 1.0
+    counts = np.array([gleu_counts(answer, each, source) for each in references], float)
+    counts[:, 4:] += 1
+    return max(map(gleu, counts)) / 100
+
+
 def _ngrams(tokens: list[str], order: int) -> Counter[tuple[str, ...]]:
     return Counter(tuple(tokens[at : at + order]) for at in range(len(tokens) - order + 1))

@@ -71,6 +71,9 @@ class Grant:
 class Gate:
     def __init__(self, config: Config, keys: KeyFile | None, quotas: Quotas) -> None:
         self.is_open = keys is None
+        self.inside_only = (
+            {each.tenant for each in keys.keys.values() if each.inside_only} if keys else set()
+        )
         salted = bool(keys and _separates(config, keys))
         self._grants = {
             key.sha256: Grant(name, key, quotas, config.gateway.cluster_size, salted=salted)

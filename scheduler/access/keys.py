@@ -32,6 +32,8 @@ class Key(Section):
     requests_per_minute: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
     admin: bool = False
+    inside_only: bool = False
+    """It holds for all the keys of its tenant."""
 
 
 class KeyFile(Section):

@@ -32,7 +32,9 @@ class Quotas:
         self._memory.close()
         os.close(self.descriptor)
 
-    def take(self, limit_id: int, per_minute: float, amount: int, *, owing: bool = False) -> float:
+    def take(
+        self, limit_id: int, per_minute: float, amount: float, *, owing: bool = False
+    ) -> float:
         """Take `amount` and give 0, or give the seconds until that can be done.
 
         With `owing` it is taken anyway, for what has been used already.

@@ -53,7 +53,9 @@ class Inference:
 
     def _label(self, request: Message, caller: Caller) -> None:
         if request.parameters:
-            named = (wire.string(request, name) for name in ("tenant", "priority_class"))
+            named = (
+                wire.string(request, name) for name in ("tenant", "priority_class", "session_id")
+            )
             self._service.label(caller, *named)
 
     def _passes_through(self, request: Message) -> bool:

@@ -4,13 +4,15 @@ import math
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from headrace.core.config.sections import Objectives
 from headrace.core.names import Priority
 
 BLOCK_TOKENS = 512
 """Prefixes are tracked in blocks this long. A shorter one saves too little to steer by."""
+
+Purpose = Literal["served", "shadow", "probe"]
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +35,12 @@ class Job:
     """The replicas that it has failed on."""
     needs_tokens: bool = False
     """Only Triton can take it, and not a server that takes text."""
+    session: str = ""
+    """Jobs that share it go to the same pool."""
+    inside_only: bool = False
+    pool: str = ""
+    """The only one that it may go to."""
+    purpose: Purpose = "served"
     owner: Any = None
     """Whatever the caller needs to find its request again."""
 

@@ -57,11 +57,15 @@ class OpenAiTextCall:
         for choice in event.get("choices") or ():
             if choice.get("finish_reason") in ("length", "content_filter"):
                 self._reason = choice["finish_reason"]
-            said = choice.get("delta") or choice.get("message") or {}
-            text = said.get("content") or choice.get("text") or ""
+            text = text_of(choice)
             self.tokens += bool(text)
             return text
         return ""
+
+
+def text_of(choice: Json) -> str:
+    said = choice.get("delta") or choice.get("message") or {}
+    return said.get("content") or choice.get("text") or ""
 
 
 def _body(request: TextRequest, intent: Intent | None) -> Json:

@@ -48,14 +48,14 @@ def config(replicas, **gateway):
     return {"models": {"small": {"source": SMALL, "pools": pools}}, "gateway": gateway}
 
 
-def ask(served, model="small", **options):
+def ask(served, model="small", stream=True, **options):
     """On a connection of its own, which any worker may get."""
 
     async def run():
         client = Client(served.grpc)
         try:
             (answer,) = await client.stream(
-                text_request(model, "one two three", stream=True), **options
+                text_request(model, "one two three", stream=stream), **options
             )
         finally:
             await client.channel.close()
@@ -121,7 +121,8 @@ async def test_workers_share_load_metrics_and_limits_and_are_replaced(serve, tmp
     for replica in replicas:
         replica.models["small"].gate.clear()
     for count in range(1, 9):
-        held.append(ask(served, metadata=[("authorization", f"Bearer {free}")]))
+        # Not streamed, or one that is held for a second would be hedged.
+        held.append(ask(served, stream=False, metadata=[("authorization", f"Bearer {free}")]))
         await until(lambda count=count: leases(count))
         await asyncio.sleep(0.15)
         assert abs(len(replicas[0].open_calls) - len(replicas[1].open_calls)) <= 1

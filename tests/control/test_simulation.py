@@ -39,11 +39,14 @@ def test_run_is_repeated_by_its_seed():
     assert summary(1) == summary(1) != summary(2)
 
 
-@pytest.mark.parametrize("change", [{}, {"slow_replicas": 1}, {"gateways": 3}], ids=str)
-def test_paced_has_more_capacity_than_least_request(change):
+# Gateways cannot pace each other's streams, so several gain less than one.
+@pytest.mark.parametrize(
+    ("change", "gain"), [({}, 1.1), ({"slow_replicas": 1}, 1.1), ({"gateways": 3}, 1.05)], ids=str
+)
+def test_paced_has_more_capacity_than_least_request(change, gain):
     scenario = replace(SCENARIO, **change)
     limit = find_capacity(replace(scenario, policy="least-request"), SEARCH)
-    assert simulate(scenario, at_rate(SEARCH, 1.1 * limit)).summary()["within_objectives"] >= 0.99
+    assert simulate(scenario, at_rate(SEARCH, gain * limit)).summary()["within_objectives"] >= 0.99
 
 
 def test_paced_learns_each_replicas_own_speed():

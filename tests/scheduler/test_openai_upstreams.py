@@ -106,7 +106,7 @@ async def test_stream_that_just_stops_is_an_error(gateway, vendor):
 async def test_vendor_takes_over_from_a_failing_triton_pool(rig, vendor):
     replica = await rig.replica(CountingLlm("chat"))
     replica.models["chat"].failure = Failure("INTERNAL")
-    pools = {"own": {"triton": [replica.option]}, "vendor": vendor.pool}
+    pools = {"own": {"triton": [replica.option]}, "vendor": vendor.pool | {"weight": 1}}
     gateway = await rig.configured(models={"chat": {"source": SMALL, "pools": pools}})
     for _ in range(8):
         reply = await gateway.openai().chat.completions.create(**CHAT)

@@ -22,6 +22,7 @@ MAX_JSON_DEPTH = 64
 REQUEST_ID = "X-Request-Id"
 
 _BODY_TIMEOUT_S = 60
+_LABELS = ("X-Tenant", "X-Priority-Class", "X-Session-Id")
 _TOO_DEEP: Any = object()
 _STATUSES = {
     Code.DEADLINE_EXCEEDED: (504, "server_error"),
@@ -50,10 +51,9 @@ def guarded(service: Service, handler: Handler) -> Route:
             caller = service.caller(
                 headers.get("Authorization"), request_id, headers.get("traceparent")
             )
-            if "X-Tenant" in headers or "X-Priority-Class" in headers:
-                service.label(
-                    caller, headers.get("X-Tenant", ""), headers.get("X-Priority-Class", "")
-                )
+            labels = [headers.get(each, "") for each in _LABELS]
+            if any(labels):
+                service.label(caller, *labels)
             response = await handler(request, caller)
         except RequestError as error:
             response = error_response(request, error)

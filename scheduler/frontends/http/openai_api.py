@@ -56,6 +56,8 @@ class OpenAiApi:
         body, path = await read_json(request), request.path.removeprefix("/v1/")
         if not isinstance(name := body.get("model"), str):
             raise InvalidRequest("model is required")
+        if not caller.session:
+            caller.session = str(body.get("user") or body.get("safety_identifier") or "")
         if self._service.catalog.is_openai(name):
             return await openai_relay.forward(self._service, request, path, body, caller)
         if body.get("stream") is True and path != "embeddings":

@@ -1,0 +1,54 @@
+"""`headrace control`"""
+
+import asyncio
+import logging
+import signal
+from pathlib import Path
+
+from headrace.control.plane.prober import probe_sets
+from headrace.control.plane.process import run_control
+from headrace.control.plane.state import State
+from headrace.control.terminal import notes
+from headrace.core.config.loading import load_config
+from headrace.core.errors import ConfigError, HeadraceError
+from headrace.scheduler.logs import log_to_stderr
+
+logger = logging.getLogger(__name__)
+
+
+def control(
+    config_path: Path | None, host: str | None, port: int | None, backup: Path | None
+) -> None:
+    if backup:
+        with State(load_config(config_path).control) as state:
+            state.back_up(backup)
+        notes.print(f"Copied {state.folder.database} to {backup}.")
+    else:
+        asyncio.run(_run(config_path, host, port))
+
+
+async def _run(path: Path | None, host: str | None, port: int | None) -> None:
+    config, stop = load_config(path), asyncio.Event()
+    settings = config.control
+    log_to_stderr(config.gateway.log_format)
+
+    def reload() -> None:
+        nonlocal config
+        try:
+            probe_sets(edited := load_config(path))
+            if edited.control != settings:
+                raise ConfigError("the `control` section changes only with a restart")
+        except HeadraceError as error:
+            logger.error("the old config stays in force: %s", error)
+        else:
+            config = edited
+            logger.info("the config is reloaded")
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, reload)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    port = settings.port if port is None else port
+    async with run_control(lambda: config, host or settings.host, port) as url:
+        notes.print(f"Control is listening on {url}, with its state in {settings.state}.")
+        await stop.wait()

@@ -1,0 +1,143 @@
+"""The record of what gateways have served and held, and of where that record has gaps."""
+
+import itertools
+import json
+import sqlite3
+from collections import defaultdict
+from dataclasses import astuple, dataclass
+
+from headrace.scheduler.hybrid.messages import Batch, Capacity, Report, Usage
+
+SILENT_S = 10.0
+
+_SHORTEST_GAP_S = 2.0
+
+Sharers = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    start_s: float
+    end_s: float
+    reason: str
+
+
+class Ledger:
+    """The caller holds a transaction."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def record(self, report: Report) -> list[Batch]:
+        """Give the batches that had not been recorded before."""
+        query = "SELECT number, end_s FROM processes WHERE process = ?"
+        number, end_s = self._db.execute(query, (report.process,)).fetchone() or (0, None)
+        fresh = [each for each in report.batches if each.number > number]
+        for batch in fresh:
+            if end_s is not None and batch.number != number + 1:
+                lost = (report.gateway, end_s, batch.start_s)
+                self._db.execute("INSERT INTO losses VALUES (?, ?, ?)", lost)
+            self._add(report.process, batch)
+            number, end_s = batch.number, batch.end_s
+        if fresh:
+            self._db.execute(
+                "INSERT INTO processes VALUES (?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO UPDATE SET "
+                "number = excluded.number, end_s = excluded.end_s, ended = excluded.ended, "
+                "missed_s = NULL",
+                (report.process, report.gateway, number, fresh[0].start_s, end_s, report.final),
+            )
+        return fresh
+
+    def hold(self, witness: str, capacity: Capacity, start_s: float, end_s: float) -> None:
+        """Note that someone saw these replicas running."""
+        held = (witness, json.dumps(capacity.sharers), capacity.gpus, capacity.usd_per_hour)
+        extended = self._db.execute(
+            "UPDATE capacity SET end_s = ? "
+            "WHERE end_s = ? AND (process, sharers, gpus, usd_per_hour) = (?, ?, ?, ?)",
+            (end_s, start_s, *held),
+        )
+        if not extended.rowcount:
+            self._db.execute(
+                "INSERT INTO capacity VALUES (?, ?, ?, ?, ?, ?)", (*held, start_s, end_s)
+            )
+
+    def miss_the_silent(self, heard: list[str], now_s: float) -> None:
+        """Any other process has gone, at some time up to now, with what it had not reported."""
+        self._db.execute(
+            "UPDATE processes SET missed_s = ? WHERE NOT ended AND missed_s IS NULL "
+            "AND process NOT IN (SELECT value FROM json_each(?))",
+            (now_s, json.dumps(heard)),
+        )
+
+    def extent(self) -> tuple[float, float] | None:
+        first, last = self._db.execute("SELECT min(start_s), max(end_s) FROM processes").fetchone()
+        return None if first is None else (first, last)
+
+    def usage(self, start_s: float, end_s: float) -> list[Usage]:
+        query = (
+            "SELECT model, pool, tenant, purpose, sum(requests), sum(input_tokens), "
+            "sum(output_tokens), sum(estimated_tokens), sum(usd) FROM usage "
+            "WHERE minute >= ? AND minute < ? GROUP BY model, pool, tenant, purpose"
+        )
+        return [Usage(*row) for row in self._db.execute(query, (start_s / 60, end_s / 60))]
+
+    def held(self, start_s: float, end_s: float) -> dict[Sharers, tuple[float, float]]:
+        """GPU-hours and dollars. All gateways see one fleet, so the one that saw most counts."""
+        changes: dict[str, list[tuple[float, int, float, float]]] = defaultdict(list)
+        query = "SELECT rowid, * FROM capacity WHERE end_s > ? AND start_s < ? AND end_s > start_s"
+        for row, _, sharers, gpus, rate, began_s, ended_s in self._db.execute(
+            query, (start_s, end_s)
+        ):
+            changes[sharers] += [
+                (at_s, row, rate, gpus) for at_s in (max(began_s, start_s), min(ended_s, end_s))
+            ]
+        return {
+            tuple(map(tuple, json.loads(sharers))): _integrate(sorted(each))
+            for sharers, each in changes.items()
+        }
+
+    def gaps(self, start_s: float, end_s: float) -> list[Gap]:
+        query = (
+            "SELECT gateway, start_s, end_s FROM losses UNION ALL "
+            "SELECT gateway, end_s, missed_s FROM processes WHERE missed_s IS NOT NULL"
+        )
+        gaps = [
+            Gap(began_s, ended_s, f"what {gateway} served was not reported")
+            for gateway, began_s, ended_s in self._db.execute(query)
+        ]
+        covered_s = start_s
+        spans = self._db.execute("SELECT start_s, end_s FROM processes ORDER BY start_s").fetchall()
+        for began_s, ended_s in [*spans, (end_s, end_s)]:
+            if began_s - covered_s > _SHORTEST_GAP_S:
+                gaps.append(Gap(covered_s, began_s, "no gateway reported"))
+            covered_s = max(covered_s, ended_s)
+        clipped = (
+            Gap(max(each.start_s, start_s), min(each.end_s, end_s), each.reason) for each in gaps
+        )
+        return sorted((each for each in clipped if each.end_s > each.start_s), key=astuple)
+
+    def _add(self, process: str, batch: Batch) -> None:
+        self._db.executemany(
+            "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+            "requests = requests + excluded.requests, "
+            "input_tokens = input_tokens + excluded.input_tokens, "
+            "output_tokens = output_tokens + excluded.output_tokens, "
+            "estimated_tokens = estimated_tokens + excluded.estimated_tokens, "
+            "usd = usd + excluded.usd",
+            [(int(batch.start_s // 60), *astuple(usage)) for usage in batch.usage],
+        )
+        for capacity in batch.capacity:
+            self.hold(process, capacity, batch.start_s, batch.end_s)
+
+
+def _integrate(changes: list[tuple[float, int, float, float]]) -> tuple[float, float]:
+    """Each span comes twice: as it opens, and as it closes."""
+    gpu_hours = usd = 0.0
+    open_spans: dict[int, tuple[float, float]] = {}
+    for (at_s, row, rate, gpus), (next_s, *_) in itertools.pairwise(changes):
+        if open_spans.pop(row, None) is None:
+            open_spans[row] = rate, gpus
+        rate, gpus = max(open_spans.values(), default=(0, 0))
+        gpu_hours += gpus * (next_s - at_s) / 3600
+        usd += rate * (next_s - at_s) / 3600
+    return gpu_hours, usd

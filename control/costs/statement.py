@@ -1,0 +1,131 @@
+"""A period's costs, shared out among those who caused them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+
+from headrace.control.costs.ledger import Ledger
+from headrace.core.config.schema import Config
+from headrace.scheduler.hybrid.messages import Usage
+
+DIMENSIONS = ("model", "pool", "tenant")
+ALL = "(all)"
+
+
+@dataclass(slots=True)
+class Cost:
+    model: str
+    pool: str
+    tenant: str
+    purpose: str
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated_tokens: int = 0
+    gpu_hours: float = 0
+    usd_by_token: float = 0
+    usd_by_hour: float = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def usd(self) -> float:
+        return self.usd_by_token + self.usd_by_hour
+
+    @property
+    def usd_per_million_tokens(self) -> float | None:
+        return self.usd / self.tokens * 1e6 if self.tokens else None
+
+    @property
+    def usd_per_million_requests(self) -> float | None:
+        return self.usd / self.requests * 1e6 if self.requests else None
+
+
+@dataclass(frozen=True, slots=True)
+class BreakEven:
+    """Above `requests_per_s`, on average, the hosted pool is cheaper than the vendor."""
+
+    model: str
+    pool: str
+    vendor: str
+    hosted_usd_per_hour: float
+    vendor_usd_per_request: float
+    requests_per_s: float
+    observed_requests_per_s: float
+
+
+def costs_between(ledger: Ledger, start_s: float, end_s: float) -> list[Cost]:
+    """Hours are paid for busy or idle, so they are shared by the period's tokens."""
+    costs = [_of_usage(each) for each in ledger.usage(start_s, end_s)]
+    for sharers, (gpu_hours, usd) in ledger.held(start_s, end_s).items():
+        users = [each for each in costs if (each.model, each.pool) in sharers and each.tokens]
+        if not users:
+            costs += (users := [Cost(model, pool, "", "idle") for model, pool in sharers])
+        tokens = sum(each.tokens for each in users)
+        for each in users:
+            share = each.tokens / tokens if tokens else 1 / len(users)
+            each.gpu_hours += gpu_hours * share
+            each.usd_by_hour += usd * share
+    return costs
+
+
+def grouped(costs: Iterable[Cost], by: Sequence[str]) -> list[Cost]:
+    """Shadows and probes always stay apart from what was served."""
+    groups: dict[tuple[str, ...], Cost] = {}
+    for cost in costs:
+        model, pool, tenant = (getattr(cost, each) if each in by else ALL for each in DIMENSIONS)
+        key = (cost.purpose, model, pool, tenant)
+        group = groups.setdefault(key, Cost(model, pool, tenant, cost.purpose))
+        for field in fields(Cost)[4:]:
+            setattr(group, field.name, getattr(group, field.name) + getattr(cost, field.name))
+    return [groups[key] for key in sorted(groups, key=lambda key: (key[0] != "served", key))]
+
+
+def break_evens(costs: Sequence[Cost], config: Config, seconds: float) -> list[BreakEven]:
+    """At the vendor's price today, for the period's mix of requests and its mean fleet."""
+    found = []
+    for served in grouped((each for each in costs if each.purpose == "served"), ["model"]):
+        if served.model not in config.pooled or not (served.requests and served.tokens):
+            continue
+        pools = config.pooled[served.model].pools
+        for name in pools:
+            usd = sum(
+                each.usd_by_hour
+                for each in costs
+                if (each.model, each.pool) == (served.model, name)
+            )
+            for vendor, pool in pools.items():
+                price = (
+                    pool.price.of_tokens(served.input_tokens, served.output_tokens)
+                    if pool.price
+                    else 0
+                )
+                if usd and price and vendor != name:
+                    each_usd, rate = price / served.requests, served.requests / seconds
+                    found.append(
+                        BreakEven(
+                            served.model,
+                            name,
+                            vendor,
+                            usd / seconds * 3600,
+                            each_usd,
+                            usd / seconds / each_usd,
+                            rate,
+                        )
+                    )
+    return found
+
+
+def _of_usage(usage: Usage) -> Cost:
+    return Cost(
+        usage.model,
+        usage.pool,
+        usage.tenant,
+        usage.purpose,
+        usage.requests,
+        usage.input_tokens,
+        usage.output_tokens,
+        usage.estimated_tokens,
+        usd_by_token=usage.usd,
+    )

@@ -1,0 +1,1 @@
+"""The control process, and the state that it keeps."""

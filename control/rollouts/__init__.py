@@ -1,0 +1,1 @@
+"""Moving traffic between pools on evidence. Nothing here does any I/O."""

@@ -1,0 +1,39 @@
+"""The cap on what spilled requests may cost."""
+
+from headrace.core.config.schema import Pool
+from headrace.core.requests import Finish
+from headrace.scheduler.access.keys import digest
+from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.policy.jobs import Job
+
+_ASSUMED_ANSWER_TOKENS = 2048
+# The allowance may be whole as an hour begins, so an hour can use 61 minutes' worth.
+_MINUTES = 61
+
+
+class SpillCap:
+    """A request reserves the most that it should cost, and gets back what it did not use.
+
+    A gateway's workers share one allowance, which is its equal part of the cap.
+    """
+
+    def __init__(self, model: str, name: str, pool: Pool, quotas: Quotas, gateways: int) -> None:
+        assert pool.spill
+        self._price = pool.price
+        self._quotas = quotas
+        self._id = int(digest(f"spill {model} {name}")[:15], 16)
+        self._usd_per_minute = (pool.spill.max_usd_per_hour or 0) / _MINUTES / gateways
+
+    def reserve(self, job: Job) -> float | None:
+        """The dollars set aside, or None if the cap does not allow it."""
+        if not (self._price and self._usd_per_minute):
+            return 0.0
+        usd = self._price.of_tokens(job.prompt_tokens, min(job.max_tokens, _ASSUMED_ANSWER_TOKENS))
+        if usd > self._usd_per_minute or self._quotas.take(self._id, self._usd_per_minute, usd):
+            return None
+        return usd
+
+    def settle(self, reserved_usd: float, counts: Finish | None) -> None:
+        if self._price and self._usd_per_minute:
+            usd = self._price.of_tokens(counts.input_tokens, counts.output_tokens) if counts else 0
+            self._quotas.take(self._id, self._usd_per_minute, usd - reserved_usd, owing=True)

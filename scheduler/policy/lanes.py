@@ -1,0 +1,87 @@
+"""Which of a model's pools a request goes to, and which come next if that fails.
+
+A lane is one pool, or several that have no weights and so are balanced by load. Users are spread
+over lanes by weighted rendezvous hashing (Schindelhauer and Schomaker, 2005). It keeps no table, so
+all gateways agree, and raising one lane's share moves users to that lane alone.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from random import Random
+
+from headrace.core.config.schema import Pooled
+from headrace.core.steering import Override
+
+Lane = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    shares: dict[Lane, float]
+    standby: tuple[Lane, ...] = ()
+    spill: tuple[Lane, ...] = ()
+    candidate: str | None = None
+    shadow: float = 0
+
+    @property
+    def serving(self) -> list[str]:
+        return [pool for lane in self.shares for pool in lane]
+
+    @property
+    def in_use(self) -> list[str]:
+        """Every pool that may be sent a client's text."""
+        lanes = (*self.shares, *self.standby, *self.spill, (self.candidate,))
+        return list(dict.fromkeys(pool for lane in lanes for pool in lane if pool))
+
+    def ranked(self, session: str, source: Random) -> list[Lane]:
+        def wait(lane: Lane) -> float:
+            draw = _hashed(f"{lane} {session}") if session else source.random()
+            return -math.log1p(-draw) / self.shares[lane]
+
+        return [*sorted(self.shares, key=wait), *self.standby]
+
+
+def arrange(model: Pooled, override: Override) -> Lanes:
+    """An override cannot send text where the config does not allow it, or leave nothing serving."""
+    open_pools = {name for name, pool in model.pools.items() if pool.takes_rollouts}
+    tiers = [_configured(model)]
+    if override.basis == model.weights:
+        tiers[:0] = [{(pool,): 1.0} for pool in override.promoted if pool in open_pools]
+    candidate = override.candidate if override.candidate in open_pools else None
+    left_out = {*override.barred, candidate}
+    kept = [rest for tier in tiers if (rest := _without(tier, left_out))]
+    if not kept:
+        kept, candidate = tiers, None
+
+    share = override.share if candidate else 0.0
+    scale = (1 - share) / sum(kept[0].values())
+    shares = {lane: weight * scale for lane, weight in kept[0].items()}
+    if candidate and share:
+        shares[candidate,] = share
+    standby = dict.fromkeys(lane for tier in kept[1:] for lane in tier if lane not in shares)
+    spill = (name for name, pool in model.pools.items() if pool.spill)
+    return Lanes(
+        shares,
+        tuple(standby),
+        tuple((name,) for name in spill if name not in override.barred),
+        candidate,
+        override.shadow if candidate else 0,
+    )
+
+
+def _configured(model: Pooled) -> dict[Lane, float]:
+    serving = {name: weight for name, weight in model.weights.items() if weight}
+    if any(pool.weight for pool in model.pools.values()):
+        return {(name,): weight for name, weight in serving.items()}
+    return {tuple(serving): 1.0}
+
+
+def _without(tier: dict[Lane, float], pools: set[str | None]) -> dict[Lane, float]:
+    lanes = {tuple(each for each in lane if each not in pools): w for lane, w in tier.items()}
+    return {lane: weight for lane, weight in lanes.items() if lane}
+
+
+def _hashed(text: str) -> float:
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48

@@ -46,7 +46,7 @@ class StandIn:
         if random.random() < self.error_share:
             return web.Response(status=500)
         await asyncio.sleep(3600 if self.hangs else self.median_s * random.lognormvariate(0, 0.3))
-        said = asked[: len(asked) // 2] if self.is_worse else SENTENCES[asked]
+        said = asked[: len(asked) // 2] if self.is_worse else SENTENCES.get(asked, asked)
         choice = {"message": {"role": "assistant", "content": said}, "finish_reason": "stop"}
         usage = {"prompt_tokens": 50, "completion_tokens": 50}
         return web.json_response({"choices": [choice], "usage": usage})

@@ -32,10 +32,12 @@ services:
     environment: [HF_TOKEN]
     volumes:
       - ./config.yaml:/etc/headrace/config.yaml:ro
+      - state:/home/headrace
     # It has no keys, so it is published only on this machine's loopback.
     ports: ["127.0.0.1:8000-8002:8000-8002"]
     restart: unless-stopped
 
 volumes:
   hub:
+  state:
   store:

@@ -140,6 +140,7 @@ class Replica:
         self._watch.on_change()
         await asyncio.gather(*self._watchers, return_exceptions=True)
         await self.upstream.close(_CLOSE_GRACE_S)
+        self.abandon_calls(reason)
 
     def mark_down(self, problem: str) -> None:
         """Send it nothing more until it answers again, and then until it has passed a probe."""

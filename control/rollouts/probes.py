@@ -13,7 +13,7 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
-from headrace.core.text.scores import likeness
+from headrace.core.text.scores import likeness, words
 
 ROUND_SIZE = 8
 
@@ -79,16 +79,16 @@ def drops_between(
                 likeness(each, probe.references, probe.prompt) for each in (ours[probe], answer)
             )
             drops.append(_relative(*scores))
-        else:
-            drops.append(float(_strays(answer, probe, ours)) - _strays(ours[probe], probe, ours))
+        elif telling := _telling_words(probe, ours):
+            drops.append(float(telling.isdisjoint(words(answer.casefold()))))
     return drops
 
 
-def _strays(answer: str, probe: Probe, control: Mapping[Probe, str]) -> bool:
-    """Whether it is no more like the control's answer than like most of its answers to others."""
-    own = likeness(answer, [control[probe]])
-    others = [likeness(answer, [text]) for each, text in control.items() if each != probe]
-    return not own or 2 * sum(each >= own for each in others) > len(others)
+def _telling_words(probe: Probe, answers: Mapping[Probe, str]) -> set[str]:
+    """Those of one answer that no other has."""
+    others = " ".join(text for each, text in answers.items() if each != probe)
+    own = set(words(answers[probe].casefold())) - set(words(others.casefold()))
+    return set(filter(str.isalnum, own))
 
 
 def _relative(before: float, after: float) -> float:

@@ -6,17 +6,18 @@ import json
 import os
 import re
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import aiohttp
+from pydantic_core import from_json, to_json
 
 from headrace.core.config.schema import ClientTls, OpenAiServer
 from headrace.core.contracts.model_config import ModelConfig, declare
-from headrace.core.errors import Code, ConfigError, Overloaded, RequestError
+from headrace.core.errors import Code, ConfigError, InvalidRequest, Overloaded, RequestError
 from headrace.scheduler.policy.health import Lost
 from headrace.scheduler.tls import client_context
+from headrace.scheduler.upstreams.http1 import Exchange, HttpClient
 from headrace.scheduler.upstreams.sse import EventParser
 
 PLATFORM = "openai"
@@ -24,8 +25,7 @@ DONE = b"[DONE]"
 
 Json = dict[str, Any]
 
-_QUERY_TIMEOUT = aiohttp.ClientTimeout(total=5)
-_NO_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=5)
+_QUERY_TIMEOUT_S = 5
 _MAX_BODY_BYTES = 256 << 20
 _MAX_ERROR_BYTES = 4096
 _MAX_RETRY_AFTER_S = 3600
@@ -37,31 +37,33 @@ def read_key(server: OpenAiServer) -> str | None:
     if server.key_env:
         if not (key := os.environ.get(server.key_env, "").strip()):
             raise ConfigError(f"key_env names {server.key_env}, which is not set")
-        return key
-    try:
-        return Path(server.key_file).read_text("utf-8-sig").strip() if server.key_file else None
-    except (OSError, ValueError):
-        raise ConfigError(f"cannot read the key_file {server.key_file}") from None
+    elif server.key_file:
+        try:
+            key = Path(server.key_file).read_text("utf-8-sig").strip()
+        except (OSError, ValueError):
+            raise ConfigError(f"cannot read the key_file {server.key_file}") from None
+    else:
+        return None
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(
+            f"the key in {server.key_env or server.key_file} must be one line of ASCII"
+        )
+    return key
 
 
 class OpenAiUpstream:
     def __init__(self, server: OpenAiServer, tls: ClientTls | None) -> None:
         self._server = server
-        self._url = server.url.rstrip("/")
-        key = read_key(server)
-        self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=client_context(tls) if tls else True),
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {key}"} if key else {}),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=_NO_TIMEOUT,
-        )
+        headers = {"Content-Type": "application/json"}
+        if key := read_key(server):
+            headers["Authorization"] = f"Bearer {key}"
+        self._client = HttpClient(server.url, headers, client_context(tls) if tls else None)
 
     async def close(self, grace_s: float | None = None) -> None:
-        await self.session.close()
+        self._client.close()
 
     def post(self, path: str, body: Json, deadline_s: float) -> "OpenAiCall":
-        return OpenAiCall(self.session, f"{self._url}/{path}", body, deadline_s)
+        return OpenAiCall(self._client, path, body, deadline_s)
 
     async def ready_versions(self) -> dict[str, frozenset[str]]:
         """A server whose model is named is not asked: vendors limit such calls, or lack them."""
@@ -75,14 +77,12 @@ class OpenAiUpstream:
 
     async def _listed_models(self) -> list[str]:
         try:
-            url = f"{self._url}/models"
-            async with self.session.get(
-                url, timeout=_QUERY_TIMEOUT, allow_redirects=False
-            ) as reply:
-                if reply.status != 200:
-                    raise RequestError(Code.UNAVAILABLE, f"/models gave HTTP {reply.status}")
-                return [str(each["id"]) for each in json.loads(await reply.read())["data"]]
-        except (aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_QUERY_TIMEOUT_S):
+                with closing(await self._client.request("GET", "models")) as reply:
+                    if reply.status != 200:
+                        raise RequestError(Code.UNAVAILABLE, f"/models gave HTTP {reply.status}")
+                    return [str(each["id"]) for each in json.loads(await _body(reply))["data"]]
+        except TimeoutError:
             raise Lost("the replica is unreachable", reached=False) from None
         except (ValueError, KeyError, TypeError):
             raise RequestError(Code.UNAVAILABLE, "/models gave no list of models") from None
@@ -91,26 +91,26 @@ class OpenAiUpstream:
 class OpenAiCall:
     """Gives the data of the events that have arrived, or the one body of a whole answer."""
 
-    def __init__(
-        self, session: aiohttp.ClientSession, url: str, body: Json, deadline_s: float
-    ) -> None:
+    def __init__(self, client: HttpClient, path: str, body: Json, deadline_s: float) -> None:
         self.tokens = 0
         self.streams = bool(body.get("stream"))
-        self._session = session
-        self._url = url
-        self._sent = json.dumps(body, separators=(",", ":"))
-        self._response: aiohttp.ClientResponse | None = None
+        self._client = client
+        self._path = path
+        self._body = body
+        self._response: Exchange | None = None
         self._events = EventParser()
         self._finished = self._whole = False
         self._reader: asyncio.Task[Any] | None = None
         self._failure: RequestError | None = None
-        late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed")
         self._timer = asyncio.get_running_loop().call_later(
-            deadline_s - time.monotonic(), self._end, late
+            deadline_s - time.monotonic(), self._expire
         )
 
     def abandon(self, reason: str = "") -> None:
-        self._end(Lost(reason or "the call was ended"))
+        if self._whole:
+            self._timer.cancel()
+        else:
+            self._end(Lost(reason or "the call was ended"))
 
     async def read(self) -> list[bytes] | None:
         if self._whole:
@@ -125,13 +125,11 @@ class OpenAiCall:
             if self._failure and reader.uncancel() == 0:
                 raise self._failure from None
             raise
-        except aiohttp.ClientError as error:
-            reached = not isinstance(
-                error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
-            )
-            raise Lost("the replica is unreachable", reached=reached) from None
         finally:
             self._reader = None
+
+    def _expire(self) -> None:
+        self._end(RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed"))
 
     def _end(self, failure: RequestError) -> None:
         self._timer.cancel()
@@ -140,26 +138,24 @@ class OpenAiCall:
             if self._reader:
                 self._reader.cancel()
             if self._response:
-                self._response.release()  # which closes it, unless it was read to its end
+                self._response.close()
 
-    async def _open(self) -> aiohttp.ClientResponse:
-        self._response = reply = await self._session.post(
-            self._url, data=self._sent.encode(), allow_redirects=False
-        )
+    async def _open(self) -> Exchange:
+        try:
+            sent = to_json(self._body)
+        except ValueError:
+            raise InvalidRequest("the request holds text that is not valid Unicode") from None
+        self._response = reply = await self._client.request("POST", self._path, sent)
         if reply.status != 200:
-            raise self._refusal(reply, await reply.content.read(_MAX_ERROR_BYTES))
+            raise self._refusal(reply, (await reply.read())[:_MAX_ERROR_BYTES])
         return reply
 
-    async def _read(self, reply: aiohttp.ClientResponse) -> list[bytes] | None:
+    async def _read(self, reply: Exchange) -> list[bytes] | None:
         if not self.streams:
-            body = bytearray()
-            while chunk := await reply.content.readany():
-                body += chunk
-                if len(body) > _MAX_BODY_BYTES:
-                    raise RequestError(Code.INTERNAL, "the upstream's answer is over 256 MB")
+            body = await _body(reply)
             self._whole = True
-            return [bytes(body)]
-        while chunk := await reply.content.readany():
+            return [body]
+        while chunk := await reply.read():
             if events := [each for each in self._events.feed(chunk) if self._passes(each)]:
                 self.tokens += len(events)
                 return events
@@ -177,9 +173,11 @@ class OpenAiCall:
         self._finished = self._finished or bool(_FINISHED.search(event))
         return True
 
-    def _refusal(self, reply: aiohttp.ClientResponse, body: bytes) -> RequestError:
+    def _refusal(self, reply: Exchange, body: bytes) -> RequestError:
         if reply.status in (429, 503):
-            wait_s = retry_after_s(reply.headers.get("Retry-After", ""), time.time())
+            wait_s = retry_after_s(
+                reply.headers.get(b"retry-after", b"").decode("latin-1"), time.time()
+            )
             busy = RequestError(Code.RESOURCE_EXHAUSTED, "the upstream is busy")
             return busy if wait_s is None else Overloaded(str(busy), wait_s)
         if reply.status in (404, 405):
@@ -192,18 +190,27 @@ class OpenAiCall:
             message = str(
                 (given.get("error") or given)["message"] if isinstance(given, dict) else ""
             )
-        escaped = json.dumps(message)
+        escaped, sent = json.dumps(message), json.dumps(self._body)
         pieces = (
             escaped[at : at + _QUOTED_CHARS] for at in range(0, len(escaped) - _QUOTED_CHARS, 4)
         )
-        if not message or any(piece in self._sent for piece in pieces):  # it quotes the prompt
+        if not message or any(piece in sent for piece in pieces):  # it quotes the prompt
             message = f"the upstream refused the request with HTTP {reply.status}"
         return RequestError(Code.INVALID_ARGUMENT, message)
 
 
+async def _body(reply: Exchange) -> bytes:
+    body = bytearray()
+    while chunk := await reply.read():
+        body += chunk
+        if len(body) > _MAX_BODY_BYTES:
+            raise RequestError(Code.INTERNAL, "the upstream's answer is over 256 MB")
+    return bytes(body)
+
+
 def parse_object(data: bytes) -> Json:
-    with suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(data), dict):
+    with suppress(ValueError):
+        if isinstance(parsed := from_json(data), dict):
             return parsed
     raise RequestError(Code.INTERNAL, "the upstream's answer is not a JSON object")
 

@@ -24,6 +24,8 @@ from headrace.scheduler.tls import channel_credentials, tls_from_environment
 from headrace.scheduler.wire import Message
 
 _QUERY_TIMEOUT_S = 5.0
+# A deadline costs gRPC ten times what a timer of ours does, so only a near one is sent on.
+_SENT_DEADLINE_S = 300.0
 _settings_of = operator.attrgetter(*(each.name for each in fields(TokenRequest)[1:]))
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -53,10 +55,9 @@ class TritonUpstream:
             )
         else:
             self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
-        self._headers = [
-            wire.ERRORS_AS_STATUS,
-            *([("authorization", f"Bearer {key}")] if key else []),
-        ]
+        self._headers = grpc.aio.Metadata(
+            wire.ERRORS_AS_STATUS, *([("authorization", f"Bearer {key}")] if key else [])
+        )
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._infer: Message = self._channel.unary_unary(f"/{wire.SERVICE}/ModelInfer")
         # One call for each request, since cancelling a stream cancels everything on it. To the
@@ -72,16 +73,16 @@ class TritonUpstream:
         await self._channel.close(grace_s)
 
     def infer(self, request: bytes, deadline_s: float) -> "UnaryCall":
-        return UnaryCall(self, self._infer(request, timeout=deadline_s - time.monotonic()))
+        return UnaryCall(self, self._infer, request, deadline_s, None)
 
     def stream(self, request: bytes, deadline_s: float) -> "StreamCall":
-        return StreamCall(self, self._open(request, deadline_s))
+        return StreamCall(self, self._stream, request, deadline_s, self._headers)
 
     def tokens(self, model: str, request: TokenRequest, deadline_s: float) -> "TokenCall":
         # Protobuf joins two messages that are sent as one, and most requests' settings are alike.
         prompt = wire.new_request(model, tokens.write_prompt(request.prompt)).SerializeToString()
         settings = _serialized_settings(_settings_of(request))
-        return TokenCall(self, self._open(prompt + settings, deadline_s))
+        return TokenCall(self, self._stream, prompt + settings, deadline_s, self._headers)
 
     async def responses(self, request: bytes, deadline_s: float) -> AsyncGenerator[Message, None]:
         call = self.stream(request, deadline_s)
@@ -131,9 +132,6 @@ class TritonUpstream:
             return Lost("the replica is unreachable", reached="failed to connect" not in details)
         return RequestError(code, details or code.name)
 
-    def _open(self, request: bytes, deadline_s: float) -> Any:
-        return self._stream(request, timeout=deadline_s - time.monotonic(), metadata=self._headers)
-
     async def _query(self, method: str, request: Message) -> Message:
         try:
             return await getattr(self._stub, method)(request, timeout=_QUERY_TIMEOUT_S)
@@ -150,19 +148,32 @@ def _serialized_settings(settings: tuple[Any, ...]) -> bytes:
 
 
 class _GrpcCall:
-    __slots__ = ("_call", "_reason", "_upstream", "_whole", "tokens")
+    __slots__ = ("_call", "_ending", "_timer", "_upstream", "_whole", "tokens")
 
-    def __init__(self, upstream: TritonUpstream, call: Any) -> None:
+    def __init__(
+        self, upstream: TritonUpstream, method: Any, request: bytes, deadline_s: float, headers: Any
+    ) -> None:
         self.tokens = 0
         self._upstream = upstream
-        self._call = call
         self._whole = False
-        self._reason = ""
+        self._ending: RequestError | None = None
+        self._timer = None
+        if (timeout_s := deadline_s - time.monotonic()) < _SENT_DEADLINE_S:
+            self._call = method(request, timeout=timeout_s, metadata=headers)
+        else:
+            self._call = method(request, metadata=headers)
+            self._timer = asyncio.get_running_loop().call_later(timeout_s, self._expire)
 
     def abandon(self, reason: str = "") -> None:
-        self._reason = reason
+        if self._timer:
+            self._timer.cancel()
         if not self._call.done():
+            self._ending = Lost(reason or "the call was ended")
             self._call.cancel()
+
+    def _expire(self) -> None:
+        self._ending = RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed")
+        self._call.cancel()
 
     def _failure(self, error: BaseException) -> BaseException:
         """gRPC tells of a cancelled call as it does of a cancelled task."""
@@ -170,7 +181,7 @@ class _GrpcCall:
             return self._upstream.translate(error)
         task = asyncio.current_task()
         return (
-            error if task and task.cancelling() else Lost(self._reason or "the replica was closed")
+            error if task and task.cancelling() else self._ending or Lost("the replica was closed")
         )
 
     async def _next(self) -> tuple[bytes, Message] | None:

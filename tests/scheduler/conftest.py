@@ -12,6 +12,7 @@ from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.catalog import Codecs
 from headrace.scheduler.fleet import Fleet, configured_replicas
 from headrace.scheduler.gateway import Endpoints, run_gateway
+from headrace.scheduler.placement import Placement
 from headrace.scheduler.replica import ReplicaSpec
 from headrace.scheduler.service import Setup
 from support.client import Client, fetch, metric
@@ -25,6 +26,7 @@ class Gateway:
     endpoints: Endpoints
     fleet: Fleet
     client: Client
+    placement: Placement
 
     @property
     def leases(self):
@@ -97,10 +99,10 @@ class Rig:
         fleet = await self._cleanup.enter_async_context(Fleet(config))
         await fleet.add(*specs)
         running = run_gateway(Setup(config, codecs, load_keys(config)), fleet, lambda: None)
-        endpoints = (await self._cleanup.enter_async_context(running)).endpoints
-        client = Client(endpoints.grpc)
+        servers = await self._cleanup.enter_async_context(running)
+        client = Client(servers.endpoints.grpc)
         self._cleanup.push_async_callback(client.channel.close)
-        return Gateway(endpoints, fleet, client)
+        return Gateway(servers.endpoints, fleet, client, servers.service.placement)
 
 
 @pytest.fixture

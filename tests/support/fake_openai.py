@@ -1,5 +1,6 @@
 """A stand-in OpenAI-compatible server, which says "Hello there" and remembers what it was asked."""
 
+import asyncio
 import json
 
 from aiohttp import web
@@ -14,6 +15,8 @@ class FakeOpenAi:
         self.refusal = None
         """A status, headers and a message."""
         self.breaks = False
+        self.gate = asyncio.Event()
+        self.gate.set()
 
     @property
     def pool(self):
@@ -37,6 +40,7 @@ class FakeOpenAi:
 
     async def _answer(self, request):
         self.requests.append((body := await request.json(), request.headers))
+        await self.gate.wait()
         if self.refusal:
             status, headers, message = self.refusal
             return web.json_response(

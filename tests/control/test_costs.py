@@ -1,0 +1,180 @@
+import csv
+import json
+import sqlite3
+from collections import Counter
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from headrace.control.costs.ledger import Ledger
+from headrace.control.costs.statement import costs_between
+from headrace.control.plane.state import State
+from headrace.core.config.loading import load_config
+from headrace.core.errors import SetupError
+from headrace.core.requests import Finish
+from headrace.scheduler.fleet import configured_replicas
+from headrace.scheduler.hybrid.messages import Batch, Report
+from headrace.scheduler.hybrid.meter import Meter
+from headrace.scheduler.policy.jobs import Job
+from support.served import headrace
+
+START_S = 1_767_225_600  # 2026-01-01
+STEP_S, WEEK_S = 1800, 7 * 86400
+SLY = '=HYPERLINK("x")<script>'
+
+
+def configure(folder, usd_per_gpu_hour=2, usd_per_million=1, replicas=3):
+    own = {
+        "triton": [f"gpu-{index}:8001" for index in range(replicas)],
+        "price": {"usd_per_gpu_hour": usd_per_gpu_hour, "gpus": 2},
+    }
+    price = {"usd_per_million_input_tokens": usd_per_million, "usd_per_million_output_tokens": 3}
+    vendor = {"openai": {"url": "https://vendor.example/v1"}, "weight": 1, "price": price}
+    models = {
+        "chat": {"source": "x", "pools": {"own": own, "vendor": vendor}},
+        "tiny": {"source": "x", "pools": {"own": own}},
+    }
+    (folder / "c.yaml").write_text(json.dumps({"models": models, "control": {"state": "state"}}))
+    return load_config(folder / "c.yaml")
+
+
+class Process:
+    """A gateway's real meter, with no gateway around it."""
+
+    def __init__(self, name, config, now_s):
+        self.name, self.fleet = name, SimpleNamespace()
+        self.meter = Meter(config, self.fleet, now_s)
+        self.configure(config)
+
+    def configure(self, config):
+        self.meter.config = config
+        self.fleet.replicas = {
+            each.name: SimpleNamespace(spec=each) for each in configured_replicas(config)
+        }
+
+    def report(self, *, final=False):
+        batches = list(self.meter.batches)
+        report = Report(gateway="g", process=self.name, batches=batches, final=final)
+        return Report.model_validate_json(report.model_dump_json(exclude_defaults=True))
+
+
+def record(config, *reports):
+    with State(config.control, create=True) as state, state.transaction():
+        for report in reports:
+            Ledger(state.db).record(report)
+
+
+@pytest.fixture(scope="module")
+def week(tmp_path_factory):
+    """Two gateways that restart, lost acknowledgements, and a change of prices and fleet."""
+    folder, source, truth = tmp_path_factory.mktemp("week"), Random(0), Counter()
+    (folder / "state").mkdir()
+    config = configure(folder)
+    processes = [Process(name, config, START_S) for name in "ab"]
+    for now_s in range(START_S + STEP_S, START_S + WEEK_S + 1, STEP_S):
+        is_later = now_s > START_S + 3 * 86400
+        truth["own"] += (5 * 2 * 2.5 if is_later else 3 * 2 * 2) * STEP_S / 3600
+        if now_s == START_S + 3 * 86400 + STEP_S:
+            config = configure(folder, usd_per_gpu_hour=2.5, usd_per_million=0.5, replicas=5)
+        for index, process in enumerate(processes):
+            process.configure(config)
+            for model, pool in (("chat", "own"), ("tiny", "own"), ("chat", "vendor")):
+                purpose = source.choice(["served"] * 8 + ["shadow", "probe"])
+                job = Job(0, 0, tenant=source.choice(["shop", SLY]), purpose=purpose)
+                counts = Finish("stop", source.randrange(10**7), source.randrange(10**6))
+                process.meter.used(model, pool, job, counts, 1000)
+                truth[model, pool, "tokens"] += counts.input_tokens + counts.output_tokens
+                if pool == "vendor":
+                    usd = counts.input_tokens * (0.5 if is_later else 1) + counts.output_tokens * 3
+                    truth["vendor", purpose] += usd / 1e6
+            process.meter.seal(now_s)
+            ends = source.random() < 0.02 or now_s == START_S + WEEK_S
+            if ends or source.random() < 0.8:
+                record(config, process.report(final=ends))
+                if source.random() < 0.7:
+                    process.meter.batches.clear()
+            if ends:
+                processes[index] = Process(f"{index} {now_s}", config, now_s)
+    return folder / "c.yaml", truth
+
+
+def cost(path, *options):
+    done = headrace("cost", "-c", path, "--json", *options)
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_weeks_ledger_equals_the_totals_worked_out_apart(week):
+    path, truth = week
+    report = cost(path)
+    usd = Counter()
+    for row in report["rows"]:
+        usd[row["pool"], row["purpose"] if row["pool"] == "vendor" else row["model"]] += row["usd"]
+    tokens = {model: truth[model, "own", "tokens"] for model in ("chat", "tiny")}
+    expected = {
+        ("own", model): truth["own"] * n / sum(tokens.values()) for model, n in tokens.items()
+    }
+    expected |= {("vendor", each): truth["vendor", each] for each in ("served", "shadow", "probe")}
+    assert usd == pytest.approx(expected)
+    assert sum(row["gpu_hours"] for row in report["rows"]) == pytest.approx(72 * 6 + 96 * 10)
+    assert report["gaps"] == report["unpriced"] == []
+
+    halves = (cost(path, f"--{side}=2026-01-03T07:00")["usd"] for side in ("since", "until"))
+    assert sum(halves) == pytest.approx(report["usd"])
+
+
+def test_at_break_even_the_vendor_would_cost_what_hosting_did(week):
+    report = cost(week[0])
+    (even,) = report["break_even"]
+    rows = [row for row in report["rows"] if row["model"] == "chat"]
+    served = [row for row in rows if row["purpose"] == "served"]
+    at_vendor = sum(row["input_tokens"] * 0.5 + row["output_tokens"] * 3 for row in served) / 1e6
+    scale = even["requests_per_s"] * WEEK_S / sum(row["requests"] for row in served)
+    assert at_vendor * scale == pytest.approx(sum(row["usd_by_hour"] for row in rows))
+
+
+def test_names_stay_text_in_csv_and_html(week, tmp_path):
+    cost(week[0], "--by=tenant", "--csv", tmp_path / "c.csv", "--html", tmp_path / "c.html")
+    with (tmp_path / "c.csv").open() as file:
+        assert {row["tenant"] for row in csv.DictReader(file)} == {"shop", f"'{SLY}"}
+    page = (tmp_path / "c.html").read_text()
+    assert "&lt;script&gt;" in page and "<script>" not in page and page.count("<svg") == 3
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "state").mkdir()
+    return configure(tmp_path)
+
+
+def test_gaps_are_reported_and_not_filled_in(config):
+    def report(process, number, start_s, end_s):
+        batch = Batch(number=number, start_s=start_s, end_s=end_s)
+        return Report(gateway=process, process=process, batches=[batch])
+
+    record(config, report("a", 1, 0, 60), report("a", 3, 120, 180), report("b", 1, 300, 360))
+    with State(config.control) as state:
+        (ledger := Ledger(state.db)).miss_the_silent(["b"], 190)
+        assert [(each.start_s, each.end_s, each.reason[:10]) for each in ledger.gaps(0, 360)] == [
+            (60, 120, "what a ser"),
+            (180, 190, "what a ser"),
+            (180, 300, "no gateway"),
+        ]
+
+
+def test_idle_hours_are_charged(config):
+    (process := Process("a", config, 0)).meter.seal(3600)
+    record(config, process.report())
+    with State(config.control) as state:
+        costs = costs_between(Ledger(state.db), 0, 1800)
+    assert [(each.model, each.purpose, each.usd) for each in costs] == [
+        ("chat", "idle", 3),
+        ("tiny", "idle", 3),
+    ]
+
+
+def test_state_of_a_later_release_is_refused(config, tmp_path):
+    sqlite3.connect(tmp_path / "state/control.db").execute("PRAGMA user_version = 2").close()
+    with pytest.raises(SetupError, match="a later Headrace"):
+        State(config.control)

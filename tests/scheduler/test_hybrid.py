@@ -1,0 +1,172 @@
+"""One model in an own pool, which echoes, and at a vendor, which says "Hello there"."""
+
+import asyncio
+import time
+
+import openai
+import pytest
+
+from headrace.core.steering import Override, Steering
+from headrace.scheduler.access.keys import Key, KeyFile, digest
+from support.client import text_request
+from support.fake_triton import EchoLlm, Failure
+from support.models import SMALL
+from support.waiting import until
+
+VENDORS = "Hello there"
+# Each request costs $0.002.
+PRICE = {"usd_per_million_output_tokens": 1000}
+TRIED = {"allow_rollout": True}
+
+
+@pytest.fixture
+async def own(rig):
+    return await rig.replica(EchoLlm("chat"))
+
+
+@pytest.fixture
+async def vendor(rig):
+    return await rig.vendor()
+
+
+@pytest.fixture
+def start(rig, own, vendor, tmp_path):
+    keys = {
+        "open": Key(sha256=digest("open"), tenant="a", admin=True),
+        "strict": Key(sha256=digest("strict"), tenant="b", inside_only=True),
+        "sibling": Key(sha256=digest("sibling"), tenant="b"),
+    }
+    KeyFile(keys=keys).write(tmp_path / "keys.json")
+
+    async def start(theirs, override=None, ours=None, **settings):
+        pools = {"own": ours or {"triton": [own.option]}, "vendor": vendor.pool | theirs}
+        settings |= {"keys_file": str(tmp_path / "keys.json"), "share_prefix_cache": True}
+        models = {"chat": {"source": SMALL, "pools": pools}}
+        gateway = await rig.configured(models=models, gateway=settings)
+        if override:
+            gateway.placement.steer(Steering(version=1, models={"chat": Override(**override)}))
+        return gateway
+
+    return start
+
+
+async def say(gateway, key="open", session=None, **inputs):
+    request = text_request("chat", "one two", max_tokens=2, **inputs)
+    if session:
+        request.parameters["session_id"].string_param = session
+    (answer,) = await gateway.client.stream(request, metadata=[("authorization", f"Bearer {key}")])
+    return answer.error or answer.text
+
+
+def sealed(gateway):
+    gateway.placement.meter.seal(time.time())
+    return gateway.placement.meter.batches[-1]
+
+
+async def test_user_stays_with_one_pool_over_both_protocols(start):
+    gateway = await start({"weight": 1})
+    homes = {user: await say(gateway, session=user) for user in map(str, range(12))}
+    assert set(homes.values()) == {"one two", VENDORS}
+    for user, text in homes.items():
+        body = {"model": "chat", "prompt": "one two", "user": user}
+        assert text in (await gateway.post("/v1/completions", body, Authorization="Bearer open"))[2]
+
+
+@pytest.mark.parametrize("status", [500, 429, 404, 400])
+async def test_candidates_failures_reach_its_tally_and_no_client(start, vendor, status):
+    gateway = await start(TRIED, {"candidate": "vendor", "share": 0.999999})
+    vendor.refusal = status, {"Retry-After": "30"}, "no"
+    assert [await say(gateway) for _ in range(6)] == ["one two"] * 6
+    assert sealed(gateway).tallies["chat"]["vendor"].failed == 6
+
+
+async def test_pool_with_no_weight_gets_nothing_even_when_the_other_fails(start, own, vendor):
+    gateway = await start({"weight": 0})
+    own.models["chat"].failure = Failure("INTERNAL")
+    assert await say(gateway) == "it failed"
+    assert not vendor.requests
+
+
+@pytest.mark.parametrize(
+    ("theirs", "override"),
+    [
+        ({"weight": 1000}, None),
+        ({"spill": {"max_usd_per_hour": 1000}, "price": PRICE}, None),
+        (TRIED, {"candidate": "vendor", "shadow": 1}),
+        (TRIED, {"promoted": ["vendor"], "basis": {"own": 1, "vendor": 0}}),
+    ],
+    ids=["weight", "spill", "shadow", "promoted"],
+)
+async def test_one_key_keeps_its_whole_tenant_from_the_vendor(start, own, vendor, theirs, override):
+    gateway = await start(theirs, override)
+    assert await say(gateway, "sibling") == "one two"
+    own.models["chat"].failure = Failure("INTERNAL")
+    assert await say(gateway, "strict") == "it failed"
+    assert not vendor.requests
+    own.models["chat"].failure = None if override else Failure("INTERNAL")
+    await say(gateway, "open")
+    await until(lambda: vendor.requests)
+
+
+async def test_tenant_that_forbids_the_only_pool_is_refused(start, vendor):
+    gateway = await start({}, ours=vendor.pool)
+    with pytest.raises(openai.PermissionDeniedError, match="outside vendor"):
+        await gateway.openai("strict").completions.create(model="chat", prompt="secret")
+    assert not vendor.requests
+
+
+async def test_spill_stops_at_this_gateways_part_of_the_cap_and_comes_home(start, own):
+    spill = {"spill": {"max_usd_per_hour": 2 * 61 * 0.0065}, "price": PRICE}
+    gateway = await start(spill, slo={"ttft_ms": 40})
+    gateway.placement.steer(Steering(version=1, gateways=2))
+    own.report("chat", active=0, max_requests=1)
+    await until(lambda: gateway.fleet.hosts("chat")[0].load.max_requests == 1)
+    own.models["chat"].gate.clear()
+    held = [asyncio.create_task(say(gateway)) for _ in range(2)]
+    await until(lambda: gateway.leases == 2)
+
+    assert [await say(gateway) for _ in range(3)] == [VENDORS] * 3
+    held.append(asyncio.create_task(say(gateway)))
+    await until(lambda: gateway.placement.waiting()["chat"])
+    await asyncio.sleep(0.05)
+    own.models["chat"].gate.set()
+    assert [*await asyncio.gather(*held), await say(gateway)] == ["one two"] * 4
+    usd = {each.pool: each.usd for each in sealed(gateway).usage}
+    assert usd == {"own": 0, "vendor": pytest.approx(0.006)}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_shadow_is_compared_and_counted_apart(start, stream):
+    gateway = await start(TRIED | {"price": PRICE}, {"candidate": "vendor", "shadow": 1})
+    assert await say(gateway, stream=stream) == "one two"
+    await until(lambda: gateway.placement.meter.tally("chat", "vendor").compared)
+    batch = sealed(gateway)
+    assert {(each.pool, each.tenant, each.purpose, each.usd) for each in batch.usage} == {
+        ("own", "a", "served", 0),
+        ("vendor", "", "shadow", 0.002),
+    }
+    assert batch.tallies["chat"]["vendor"].agreement == 0
+    assert "one two" not in batch.model_dump_json()
+    assert await gateway.metric("headrace_tokens_total", kind="output") == 2
+
+
+async def test_shadow_between_openai_pools_agrees(start, rig):
+    ours = (await rig.vendor()).pool | {"outside": False}
+    gateway = await start(TRIED, {"candidate": "vendor", "shadow": 1}, ours)
+    body = {"model": "chat", "messages": [], "stream": True}
+    await gateway.post("/v1/chat/completions", body, Authorization="Bearer open")
+    await until(lambda: gateway.placement.meter.tally("chat", "vendor").agreement == 1)
+
+
+async def test_hung_shadow_holds_a_bounded_number_of_copies(start, vendor):
+    gateway = await start(TRIED, {"candidate": "vendor", "shadow": 1})
+    vendor.gate.clear()
+    assert {await say(gateway) for _ in range(80)} == {"one two"}
+    assert await gateway.metric("headrace_shadows_total", fate="dropped") == 16
+    assert gateway.leases == 64
+
+
+async def test_older_weights_never_replace_newer_ones(start):
+    gateway = await start({"weight": 1000}, {"barred": ["vendor"]})
+    gateway.placement.steer(Steering(version=0))
+    assert await say(gateway) == "one two"

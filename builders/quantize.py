@@ -14,7 +14,7 @@ import transformers
 
 from headrace.builders.recipes import planned_format
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Quantization
+from headrace.core.config.engines import Quantization
 from headrace.core.errors import SetupError
 from headrace.core.fp8 import Fp8Format
 from headrace.core.hub import TOKENIZER_FILES, files_in

@@ -3,7 +3,7 @@
 import fnmatch
 
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Quantization
+from headrace.core.config.engines import Quantization
 from headrace.core.errors import ConfigError
 from headrace.core.fp8 import BLOCKS, Fp8Format, block_names
 

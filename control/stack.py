@@ -11,15 +11,18 @@ import uvloop
 
 from headrace.builders.build.assemble import settings_fingerprint
 from headrace.builders.store import Store
+from headrace.control.local.plan import most_replicas
 from headrace.control.local.requirements import check_local_serving
 from headrace.control.local.versions import download_models, with_built_text
 from headrace.control.plane.prober import probe_sets
 from headrace.control.plane.process import embedded_control
 from headrace.core.config.gateway import FIXED_AT_START
-from headrace.core.config.schema import Config, OpenAiServer
+from headrace.core.config.pools import OpenAiServer
+from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.catalog import Codecs
+from headrace.scheduler.discovery import configured_services, discovering
 from headrace.scheduler.fleet import Fleet, configured_replicas
 from headrace.scheduler.gateway import (
     Endpoints,
@@ -87,13 +90,21 @@ class Stack:
         config = self._setup.config
         async with AsyncExitStack() as running:
             fleet = await running.enter_async_context(Fleet(config))
+            scalable = {}
             if config.local_pools:
-                from headrace.control.local.supervisor import Supervisor  # needs the [local] extra
+                from headrace.control.local.scaling import LocalPool  # needs the [local] extra
+                from headrace.control.local.supervisor import Supervisor
 
-                await running.enter_async_context(Supervisor(config, self._setup.codecs, fleet))
+                supervisor = Supervisor(config, self._setup.codecs, fleet)
+                await running.enter_async_context(supervisor)
+                scaled = config.local_pools.keys() & config.scaled_pools.keys()
+                scalable = {pool: LocalPool(supervisor, pool) for pool in scaled}
             await fleet.add(*configured_replicas(config), *self._fronted)
+            if configured_services(config):
+                await running.enter_async_context(discovering(config, fleet))
             if config.control.state and not config.control.url:
-                await running.enter_async_context(embedded_control(lambda: self._setup.config))
+                control = embedded_control(lambda: self._setup.config, scalable)
+                await running.enter_async_context(control)
             run = run_workers if config.gateway.workers > 1 else run_gateway
             self._gateway = await running.enter_async_context(
                 run(self._setup, fleet, self._reload_asked.set)
@@ -165,9 +176,15 @@ def _check_reloadable(old: Config, new: Config) -> None:
             raise ConfigError(f"gateway.{key} changes only with a restart")
     if old.control != new.control:
         raise ConfigError("the `control` section changes only with a restart")
+    if configured_services(old) != configured_services(new):
+        raise ConfigError("kubernetes pools change only with a restart")
     store = Store(old.store)
     for pool in old.local_pools | new.local_pools:
         rebuilt = store.current(pool) and old.llms_in(pool).keys() == new.llms_in(pool).keys()
         same = rebuilt or settings_fingerprint(old, pool) == settings_fingerprint(new, pool)
-        if not same or old.local_pools.get(pool) != new.local_pools.get(pool):
+        sizes = [
+            (each.local_pools.get(pool), most_replicas(each).get(pool), pool in each.scaled_pools)
+            for each in (old, new)
+        ]
+        if not same or sizes[0] != sizes[1]:
             raise ConfigError(f"the local pool {pool} changes only with a build or a restart")

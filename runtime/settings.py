@@ -11,7 +11,8 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from headrace.core.config.schema import Checkpoint, EngineLimits, Intent
+from headrace.core.config.engines import EngineLimits
+from headrace.core.config.schema import Checkpoint, Intent
 from headrace.core.config.sections import Section
 from headrace.core.errors import SetupError
 from headrace.core.names import LLM_NAMES_PARAMETER, VERSION_PARAMETER

@@ -25,6 +25,7 @@ class Line:
         self.name = name
         self.pools = pools
         self.is_fit = False
+        self.arrived = self.placed = 0
         self.router = router
         self.budget = RetryBudget()
         self.hosts: dict[ModelLoad, HostedModel] = {}
@@ -110,6 +111,7 @@ class Line:
         return RequestError(Code.UNAVAILABLE, f"no replica that holds {self.name} is up")
 
     def _placed(self, host: HostedModel, lease: Lease) -> Placed:
+        self.placed += 1
         self._fleet.placed[host.replica.spec.name, host.name] += 1
         return host, lease
 

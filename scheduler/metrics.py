@@ -105,6 +105,12 @@ class Metrics(Collector):
             "retries", "Further tries.", ["model", "kind"], self._placement.retries.items()
         )
         yield _counter("shadows", "Copies.", ["model", "fate"], self._shadows.counts.items())
+        demand = GaugeMetricFamily(
+            "headrace_demand", "Requests that would be open.", labels=["model", "pool"]
+        )
+        for each in self._placement.demands:
+            demand.add_metric([each.model, "+".join(each.pools)], each.concurrency)
+        yield demand
         yield _gauge("in_flight", "Open requests.", "model", self.in_flight.items())
         yield _gauge("waiting", "Requests held here.", "model", self._placement.waiting().items())
 

@@ -13,6 +13,8 @@ from headrace.core.steering import Override, Steering
 from headrace.scheduler.access.quotas import Quotas
 from headrace.scheduler.fleet import Fleet
 from headrace.scheduler.hybrid.course import Course
+from headrace.scheduler.hybrid.demand import DemandGauge
+from headrace.scheduler.hybrid.messages import Demand
 from headrace.scheduler.hybrid.meter import Meter
 from headrace.scheduler.hybrid.spending import SpillCap
 from headrace.scheduler.line import Line
@@ -34,6 +36,8 @@ class Placement:
         self.meter = Meter(config, fleet, time.time())
         self.steering = Steering()
         self.lanes: dict[str, Lanes] = {}
+        self.demands: list[Demand] = []
+        self._gauges: dict[Line, DemandGauge] = {}
         self._config = config
         self._fleet = fleet
         self._quotas = quotas
@@ -64,6 +68,17 @@ class Placement:
         for line in self._lines.values():
             counts[line.name] += line.router.waiting.count
         return counts
+
+    def sample_demands(self, now_s: float) -> None:
+        self.demands = []
+        for name, lanes in self.lanes.items():
+            counted: set[str] = set()
+            for lane in (*lanes.shares, *lanes.standby, *lanes.spill, (lanes.candidate or "",)):
+                if lane != ("",) and counted.isdisjoint(lane):
+                    counted.update(lane)
+                    if (line := self._line(name, "", lane)) not in self._gauges:
+                        self._gauges[line] = DemandGauge(line, now_s)
+                    self.demands.append(self._gauges[line].sample(now_s))
 
     def course(self, name: str, job: Job, version: str = "") -> Course:
         """For a known model."""

@@ -12,7 +12,7 @@ from typing import NoReturn
 import aiohttp
 
 from headrace.core.addresses import ReplicaAddress
-from headrace.core.config.schema import ClientTls, OpenAiServer
+from headrace.core.config.pools import ClientTls, OpenAiServer
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import Code, RequestError
 from headrace.core.names import VERSION_PARAMETER

@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 
 from headrace.core.config.gateway import ServerTls
-from headrace.core.config.schema import ClientTls
+from headrace.core.config.pools import ClientTls
 from headrace.core.errors import ConfigError
 
 

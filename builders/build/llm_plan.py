@@ -11,7 +11,8 @@ from headrace.builders.quality.grammar import grammar_files
 from headrace.builders.recipes import planned_format
 from headrace.builders.tensorrt.engine import BATCH_TOKENS, compile_command
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Gate, Intent, Llm, Quantization
+from headrace.core.config.engines import Gate, Quantization
+from headrace.core.config.schema import Intent, Llm
 from headrace.core.errors import ConfigError
 from headrace.core.files import checksum
 from headrace.core.machine import compute_capability

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace.builders.quality.scores import Array, Scores
-from headrace.core.config.schema import Gate
+from headrace.core.config.engines import Gate
 from headrace.core.intervals import Estimate, bootstrap
 
 Measures = dict[str, Estimate]

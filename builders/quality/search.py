@@ -14,7 +14,7 @@ import numpy as np
 from headrace.builders.quality.forward import Block, Scorer, States
 from headrace.builders.quality.report import judge, text_measures
 from headrace.builders.quality.scores import Scores, Windows
-from headrace.core.config.schema import Gate
+from headrace.core.config.engines import Gate
 from headrace.core.errors import SetupError
 from headrace.core.fp8 import block_names
 from headrace.runtime.engine.model import Head, load_block

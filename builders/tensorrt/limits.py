@@ -1,7 +1,7 @@
 """What each runtime cannot take, and which runtime can."""
 
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Runtime
+from headrace.core.config.engines import Runtime
 from headrace.core.errors import ConfigError
 
 _MAX_SUGGESTED = 8

@@ -1,7 +1,7 @@
 """The config.pbtxt of a compiled engine, for NVIDIA's `tensorrtllm` backend."""
 
 from headrace.builders.tensorrt.engine import LOOKAHEAD, BuiltEngine
-from headrace.core.config.schema import EngineSettings
+from headrace.core.config.engines import EngineSettings
 from headrace.core.contracts import tokens
 from headrace.core.contracts.model_config import ModelConfig, declare
 from headrace.core.errors import SetupError

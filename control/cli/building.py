@@ -142,6 +142,8 @@ def check(**options: Any) -> None:
 @click.option("--http-port", type=PORT, default=8000, show_default=True, metavar="PORT")
 @click.option("--grpc-port", type=PORT, default=8001, show_default=True, metavar="PORT")
 @click.option("--metrics-port", type=PORT, default=8002, show_default=True, metavar="PORT")
+@click.option("--wait", is_flag=True, help="Until the pool has been built from this config.")
+@click.option("--ready-file", type=PATH, metavar="FILE", help="Make it once the pool is warm.")
 @click.option("--dry-run", is_flag=True, help="Only print the command.")
 def launch(**options: Any) -> None:
     """Run Triton in the foreground on FOLDER, or else on a pool's current version."""

@@ -121,4 +121,33 @@ def ramp(**options: Any) -> None:
     sys.exit(0 if ramp(**options) else 1)
 
 
-COMMANDS = [simulate, load, ramp]
+@click.command()
+@click.option("--model", required=True, help="One with profiles, such as llama-3.1-8b.")
+@workload_options
+@click.option("--requests", "count", type=click.IntRange(2, 2_000_000), metavar="N")
+@objective_options
+@click.option("--peak-rps", type=ABOVE_ZERO, metavar="RPS", help="[default: the busiest minute]")
+@click.option("--usd-per-gpu-hour", type=ABOVE_ZERO, default=3, metavar="USD", help="[default: 3]")
+@click.option(
+    "--vendor-price",
+    type=(ABOVE_ZERO, ABOVE_ZERO),
+    metavar="IN OUT",
+    help="Dollars a million tokens.",
+)
+@click.option(
+    "--measured",
+    type=(POSITIVE, PATH),
+    multiple=True,
+    metavar="GPUS FILE",
+    help="Add a profile from `ramp`.",
+)
+@html_option
+@json_option
+def plan(**options: Any) -> None:
+    """Rank a model's precisions and tensor parallelisms by their cost within objectives."""
+    from headrace.control.commands.plan import plan
+
+    plan(**options)
+
+
+COMMANDS = [simulate, load, ramp, plan]

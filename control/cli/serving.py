@@ -48,6 +48,7 @@ def demo(**options: Any) -> None:
 @click.option("--keys-file", metavar="FILE", help="API keys, from `headrace key create`.")
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no keys.")
 @click.option("--share-prefix-cache", is_flag=True, help="Let tenants share cached prefixes.")
+@click.option("--cluster-size", type=POSITIVE, metavar="N", help="Gateways that share the limits.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text]")
 @click.option("--policy", type=click.Choice(POLICY_NAMES), help=f"[default: {DEFAULT_POLICY}]")
 @objective_options

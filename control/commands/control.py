@@ -49,6 +49,6 @@ async def _run(path: Path | None, host: str | None, port: int | None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
     port = settings.port if port is None else port
-    async with run_control(lambda: config, host or settings.host, port) as url:
+    async with run_control(lambda: config, host or settings.host, port, {}) as url:
         notes.print(f"Control is listening on {url}, with its state in {settings.state}.")
         await stop.wait()

@@ -13,8 +13,9 @@ from headrace.builders.quality.report import Report, judge
 from headrace.builders.quality.scores import OWN_TEXTS, Scores
 from headrace.control.local.requirements import require_extra
 from headrace.control.terminal import console, notes, print_json
+from headrace.core.config.engines import Gate
 from headrace.core.config.loading import load_config
-from headrace.core.config.schema import Checkpoint, Gate
+from headrace.core.config.schema import Checkpoint
 from headrace.core.errors import ConfigError
 from headrace.core.files import replace_file
 from headrace.core.hub import fetch_llm, fetch_text_files

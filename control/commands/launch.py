@@ -1,24 +1,53 @@
 """`headrace repository launch`"""
 
 import asyncio
+import itertools
 import shlex
 import signal
-from contextlib import nullcontext
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from headrace.builders.repository.check import find_problems
 from headrace.builders.repository.reading import read_topology
 from headrace.builders.store import MANIFEST, in_use
-from headrace.control.commands.repository import find_repository
+from headrace.control.commands.repository import choose_pool, find_repository
 from headrace.control.local.launch import Listen, triton_command
 from headrace.control.local.requirements import check_local_serving
+from headrace.control.local.versions import starting_version
+from headrace.control.terminal import notes
+from headrace.core.config.loading import load_config
+from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
+from headrace.core.files import replace_file
+
+OnReady = Callable[[str], Awaitable[None]]
+
+_WAIT_PERIOD_S = 2.0
 
 
 def launch(
-    folder: Path | None, config_path: Path | None, pool: str | None, *, dry_run: bool, **listen: Any
+    folder: Path | None,
+    config_path: Path | None,
+    pool: str | None,
+    ready_file: Path | None,
+    *,
+    wait: bool,
+    dry_run: bool,
+    **listen: Any,
 ) -> None:
+    on_ready: OnReady | None = None
+    if wait or ready_file:
+        config = load_config(config_path)
+        pool = choose_pool(pool, config.built_pools)
+        if ready_file:
+            ready_file.unlink(missing_ok=True)
+            on_ready = partial(_warm_up_and_say_so, config, pool, ready_file)
+        if wait:
+            _wait_for_build(config, pool)
     repository = find_repository(folder, config_path, pool)
     if problems := find_problems(repository, contents=False):
         raise SetupError("\n".join([f"{repository} would not serve:", *problems]))
@@ -28,10 +57,27 @@ def launch(
         return
     check_local_serving()
     with in_use(repository.parent) if (repository.parent / MANIFEST).exists() else nullcontext():
-        asyncio.run(_run(repository, where))
+        asyncio.run(_run(repository, where, on_ready))
 
 
-async def _run(repository: Path, listen: Listen) -> None:
+def _wait_for_build(config: Config, pool: str) -> None:
+    for turn in itertools.count():
+        with suppress(SetupError):
+            if starting_version(config, pool):
+                return
+        if not turn:
+            notes.print(f"Waiting for the pool {pool} to be built in {config.store}.")
+        time.sleep(_WAIT_PERIOD_S)
+
+
+async def _warm_up_and_say_so(config: Config, pool: str, ready_file: Path, address: str) -> None:
+    from headrace.control.local.probe import warm_up
+
+    await warm_up(address, config, pool)
+    replace_file(ready_file, "")
+
+
+async def _run(repository: Path, listen: Listen, on_ready: OnReady | None) -> None:
     """End with an error if Triton or any model's process does, so that the container restarts."""
     from headrace.control.local.server import run_triton
 
@@ -39,6 +85,8 @@ async def _run(repository: Path, listen: Listen) -> None:
 
         async def serve() -> str:
             await server.ready()
+            if on_ready:
+                await on_ready(server.address.grpc)
             return await server.died()
 
         stop = asyncio.Event()

@@ -16,13 +16,12 @@ from headrace.control.terminal import console, notes, print_json, printable
 from headrace.control.traffic.choice import choose_requests, choose_standard, require_objectives
 from headrace.control.traffic.generator import generate_load
 from headrace.control.traffic.profiling import measure_profile
-from headrace.control.traffic.ramping import next_rate
+from headrace.control.traffic.ramping import CONCURRENCY_SHARE, next_rate
 from headrace.control.traffic.results import Standard
 from headrace.control.traffic.targets import Target
 from headrace.control.traffic.workloads import MAX_REQUESTS, Request, at_rate
 
 _MIN_REQUESTS = 10
-_HEADROOM = 0.8  # of the concurrency at the limit: what an autoscaler should aim for
 _PROFILED_TOKENS = 512
 
 
@@ -64,7 +63,9 @@ def ramp(
         (each for each in steps if each["holds"]), key=lambda each: each["rate_rps"], default=None
     )
     rate_rps = best["rate_rps"] if best else 0.0
-    target = max(1, math.floor(best["concurrency"] / replicas * _HEADROOM)) if best else None
+    target = (
+        max(1, math.floor(best["concurrency"] / replicas * CONCURRENCY_SHARE)) if best else None
+    )
     verdict = "No rate held the objectives."
     if best:
         verdict = (

@@ -16,7 +16,7 @@ from headrace.core.errors import ConfigError, SetupError, suggest
 
 def write(config_path: Path | None, pool: str | None, out: Path) -> None:
     config = load_config(config_path)
-    files = repository_files(config, _chosen(pool, config.built_pools))
+    files = repository_files(config, choose_pool(pool, config.built_pools))
     write_repository(files, out)
     models = sorted({path.partition("/")[0] for path in files})
     notes.print(f"Wrote {', '.join(models)} to {out}")
@@ -60,7 +60,7 @@ def check(
 
 def rollback(config_path: Path | None, pool: str | None, version: str | None) -> None:
     store = _built_store(config_path)
-    pool = _chosen(pool, store.pools())
+    pool = choose_pool(pool, store.pools())
     notes.print(f"Pool {pool} is now version {store.roll_back(pool, version)}.")
 
 
@@ -75,7 +75,7 @@ def prune(config_path: Path | None, keep: int, *, as_json: bool) -> None:
 def find_repository(folder: Path | None, config_path: Path | None, pool: str | None) -> Path:
     if folder is None:
         store = _built_store(config_path)
-        folder = store.current(_chosen(pool, store.pools()))
+        folder = store.current(choose_pool(pool, store.pools()))
         assert folder, "a pool that has a history has a current version"
     return (folder / REPOSITORY if (folder / MANIFEST).exists() else folder).resolve()
 
@@ -87,7 +87,7 @@ def _built_store(config_path: Path | None) -> Store:
     return store
 
 
-def _chosen(pool: str | None, pools: Sequence[str]) -> str:
+def choose_pool(pool: str | None, pools: Sequence[str]) -> str:
     if pool is None and len(pools) == 1:
         return pools[0]
     if pool is None or pool not in pools:

@@ -12,7 +12,8 @@ from headrace.control.stack import Stack
 from headrace.control.terminal import notes
 from headrace.core.addresses import ReplicaAddress
 from headrace.core.config.loading import load_config
-from headrace.core.config.schema import Config, OpenAiServer
+from headrace.core.config.pools import OpenAiServer
+from headrace.core.config.schema import Config
 from headrace.core.config.sections import Objectives
 from headrace.core.errors import ConfigError
 from headrace.scheduler.gateway import Endpoints

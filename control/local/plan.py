@@ -38,9 +38,18 @@ class Slot:
         return environment
 
 
+def most_replicas(config: Config) -> dict[str, int]:
+    scaled = {
+        key: pool.autoscale.max for key, pool in config.scaled_pools.items() if pool.autoscale
+    }
+    return {pool: max(count, scaled.get(pool, 0)) for pool, count in config.local_pools.items()}
+
+
 def plan_slots(config: Config, gpus: Sequence[str], cores: int) -> list[Slot]:
     """TensorRT-LLM gets GPUs to itself. The rest are dealt out, and shared by the LLMs they get."""
-    places = [(pool, index) for pool, count in config.local_pools.items() for index in range(count)]
+    places = [
+        (pool, index) for pool, count in most_replicas(config).items() for index in range(count)
+    ]
     llms = {pool: config.llms_in(pool).values() for pool in config.local_pools}
     free = list(gpus)
     given: dict[tuple[str, int], tuple[str, ...]] = {}

@@ -1,8 +1,9 @@
-"""This machine's replicas, and their moves from one version to the next."""
+"""This machine's replicas, their number, and their moves from one version to the next."""
 
 import asyncio
 import logging
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -20,22 +21,29 @@ from headrace.scheduler.fleet import Fleet
 logger = logging.getLogger(__name__)
 
 _STORE_PERIOD_S = 1.0
+_RETRY_S = 10.0
 
 
 class Supervisor:
     """Use as an async context manager, which leaves nothing behind."""
 
     def __init__(self, config: Config, codecs: Codecs, fleet: Fleet) -> None:
+        self.asked = config.local_pools
+        """How many replicas each pool is to have."""
+        self.startup_s = dict.fromkeys(self.asked, 0.0)
         self._config = config
         self._codecs = codecs
         self._fleet = fleet
         self._store = Store(config.store)
         self._gpus = visible_gpus()
         self._replicas: list[LocalReplica] = []
+        self._idle: list[Slot] = []
         self._followers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        slots = plan_slots(self._config, self._gpus, len(os.sched_getaffinity(0)))
+        planned = plan_slots(self._config, self._gpus, len(os.sched_getaffinity(0)))
+        slots = [slot for slot in planned if slot.index < self.asked[slot.pool]]
+        self._idle = [slot for slot in planned if slot not in slots]
         versions = {pool: starting_version(self._config, pool) for pool in self._config.local_pools}
         logger.info("starting Triton: %s", ", ".join(slot.name for slot in slots))
         try:
@@ -58,11 +66,31 @@ class Supervisor:
         while True:
             await asyncio.sleep(_STORE_PERIOD_S)
             try:
+                await self._resize(pool)
                 if (version := self._store.current(pool)) and version != tried:
                     await self._move(pool, tried := version)
             except HeadraceError as error:
                 if complaint != (complaint := (tried, str(error))):
                     logger.error("pool %s stays as it is: %s", pool, error)
+
+    async def _resize(self, pool: str) -> None:
+        running = [each for each in self._replicas if each.slot.pool == pool]
+        if (missing := self.asked[pool] - len(running)) < 0:
+            known = self._fleet.replicas
+            running.sort(key=lambda each: known[each.name].load.total if each.name in known else -1)
+            await asyncio.gather(*map(self._retire, running[:-missing]))
+            self._idle += [each.slot for each in running[:-missing]]
+        elif missing and running:
+            slots = [slot for slot in self._idle if slot.pool == pool][:missing]
+            starts = (self._start(slot, running[-1].version) for slot in slots)
+            for slot, error in zip(
+                slots, await asyncio.gather(*starts, return_exceptions=True), strict=True
+            ):
+                if error:
+                    logger.error("the pool %s cannot grow: %s", pool, error)
+                    await asyncio.sleep(_RETRY_S)
+                else:
+                    self._idle.remove(slot)
 
     async def _move(self, pool: str, version: Path) -> None:
         await asyncio.to_thread(check_can_follow, self._config, self._codecs, pool, version)
@@ -89,17 +117,20 @@ class Supervisor:
         """Where a replica's successor can start while it still serves, if anywhere."""
         if not slot.gpus or not self._config.llms_in(slot.pool):
             return slot
-        taken = {gpu for replica in self._replicas for gpu in replica.slot.gpus}
+        slots = [*self._idle, *(replica.slot for replica in self._replicas)]
+        taken = {gpu for each in slots for gpu in each.gpus}
         spare = [gpu for gpu in self._gpus if gpu not in taken][: len(slot.gpus)]
         return replace(slot, gpus=tuple(spare)) if len(spare) == len(slot.gpus) else None
 
     async def _start(self, slot: Slot, version: Path | None) -> None:
         self._replicas.append(replica := LocalReplica(self._config, self._fleet, slot, version))
+        began_s = time.monotonic()
         try:
             await replica.started()
         except HeadraceError:
             self._replicas.remove(replica)
             raise
+        self.startup_s[slot.pool] = time.monotonic() - began_s
 
     async def _retire(self, replica: LocalReplica) -> None:
         await replica.retire()

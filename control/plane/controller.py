@@ -9,7 +9,7 @@ from headrace.control.plane.prober import Prober, probe_sets
 from headrace.control.plane.state import State
 from headrace.control.rollouts.traffic import Traffic
 from headrace.core.config.schema import Config
-from headrace.scheduler.hybrid.messages import Reply, Report, Round
+from headrace.scheduler.hybrid.messages import Demand, Reply, Report, Round
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +20,8 @@ class Controller:
         self.ledger = Ledger(state.db)
         self.steering = state.publish()
         self._started_s = now_s
-        self._heard: dict[str, tuple[str, float]] = {}
-        """Each process's gateway, and when it last reported."""
+        self._heard: dict[str, tuple[Report, float]] = {}
+        """Each process's last report, and when it came."""
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -30,7 +30,7 @@ class Controller:
         self.config = config
 
     def receive(self, report: Report, now_s: float) -> Reply:
-        self._heard[report.process] = report.gateway, now_s
+        self._heard[report.process] = report, now_s
         if report.final:
             del self._heard[report.process]
         rounds = list[Round | None]()
@@ -58,9 +58,14 @@ class Controller:
             for name in self._steered():
                 with self._traffic(name) as traffic:
                     traffic.step(self.config.pooled[name], now_s)
-        gateways = len({gateway for gateway, _ in self._heard.values()})
+        gateways = len({report.gateway for report, _ in self._heard.values()})
         fewest = 1 if has_heard_all else self.steering.gateways
         self.steering = self.state.publish(max(gateways, fewest))
+
+    def demands(self, now_s: float) -> list[Demand] | None:
+        """None if no gateway has reported any lately."""
+        recent = (report for report, at_s in self._heard.values() if now_s - at_s < SILENT_S)
+        return [demand for report in recent for demand in report.demands] or None
 
     def _steered(self) -> list[str]:
         known = set(self.state.names(Traffic))

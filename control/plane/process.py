@@ -8,7 +8,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import NoReturn
 
@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from headrace.control.plane.controller import Controller
 from headrace.control.plane.state import State
+from headrace.control.scaling.scaler import Scalable, Scaler
 from headrace.core.addresses import host_port
 from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError, SetupError
@@ -37,7 +38,9 @@ class StateInUse(SetupError):
 
 
 @asynccontextmanager
-async def run_control(config: Callable[[], Config], host: str, port: int) -> AsyncIterator[str]:
+async def run_control(
+    config: Callable[[], Config], host: str, port: int, local: Mapping[str, Scalable]
+) -> AsyncIterator[str]:
     """Gives its URL. `config` gives the one in force."""
     settings = config().control
     folder = StateFolder(settings)
@@ -55,16 +58,19 @@ async def run_control(config: Callable[[], Config], host: str, port: int) -> Asy
         running.callback(folder.address.unlink, missing_ok=True)
         tasks = await running.enter_async_context(asyncio.TaskGroup())
         running.callback(tasks.create_task(_keep_ticking(controller, config)).cancel)
+        running.callback(tasks.create_task(Scaler(controller, local).run()).cancel)
         yield url
 
 
 @asynccontextmanager
-async def embedded_control(config: Callable[[], Config]) -> AsyncIterator[None]:
+async def embedded_control(
+    config: Callable[[], Config], local: Mapping[str, Scalable]
+) -> AsyncIterator[None]:
     """In a thread, so that no request waits for the disk. It stands by while another acts."""
     stop = threading.Event()
 
     async def act_until_stopped() -> None:
-        async with run_control(config, "127.0.0.1", 0):
+        async with run_control(config, "127.0.0.1", 0, local):
             while not stop.is_set():  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
 

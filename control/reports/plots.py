@@ -9,6 +9,7 @@ Line = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT = 680, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 530, 40, 290
+_MOST_DOTS = 30
 _COLOURS = (
     "#0072b2",
     "#d55e00",
@@ -16,6 +17,8 @@ _COLOURS = (
     "#cc79a7",
     "#e69f00",
     "#555555",
+    "#56b4e9",
+    "#000000",
 )  # safe for the colour-blind
 
 
@@ -55,9 +58,10 @@ def line_plot(title: str, x_label: str, y_label: str, lines: Mapping[str, Line])
         parts.append(_text(_LEFT - 8, up.place(tick) + 4, f"{tick:g}", 'text-anchor="end"'))
     for index, ((name, line), colour) in enumerate(zip(lines.items(), itertools.cycle(_COLOURS))):
         placed = [(across.place(x), up.place(y)) for x, y in line]
+        dots = placed if len(placed) <= _MOST_DOTS else []
         path = " ".join(f"{x},{y}" for x, y in placed)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        parts += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>' for x, y in placed]
+        parts += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>' for x, y in dots]
         parts.append(_text(_RIGHT + 16, _TOP + 10 + 20 * index, name, f'fill="{colour}"'))
     size = (
         f'viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" font-family="sans-serif" font-size="12"'

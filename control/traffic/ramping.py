@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+CONCURRENCY_SHARE = 0.8
+"""Of the concurrency at the limit: what an autoscaler should aim for."""
+
 _GROWTH = 1.5
 _PRECISION = 1.12
 _LOWERINGS = 3

@@ -81,6 +81,9 @@ class Results:
             for each, first_s in streamed
             if each.output_tokens > 1 and each.total_s > first_s
         ]
+        # Concurrency is of requests on replicas. A slower start than the best is a wait.
+        firsts = [first_s for _, first_s in streamed]
+        queued_s = sum(firsts) - len(firsts) * min(firsts, default=0)
         gaps = self.gaps_ms(list(PERCENTILES.values()))
         return {
             "requests": len(self.outcomes),
@@ -93,7 +96,8 @@ class Results:
             "total_ms": _spread([each.total_s * 1000 for each in answered]),
             "tokens_per_s_per_user": float(np.median(speeds)) if speeds else None,
             "output_tokens_per_s": sum(each.output_tokens for each in answered) / (span_s or 1),
-            "concurrency": sum(each.total_s for each in answered) / (max(sent) - min(sent) or 1),
+            "concurrency": (sum(each.total_s for each in answered) - queued_s)
+            / (max(sent) - min(sent) or 1),
         }
 
 

@@ -27,6 +27,7 @@ class GatewaySettings(Section):
     max_message_mb: Annotated[int, Field(ge=1, le=2047)] = 64
     max_requests_per_stream: PositiveInt = 1024
     idle_timeout_s: PositiveFloat = 300
+    max_connection_age_s: Annotated[float, Field(ge=1, le=2e6)] = 300
     scrape_interval_s: Annotated[float, Field(ge=0.01)] = 0.5
     otlp_endpoint: Text | None = None
     log_format: Literal["text", "json"] = "text"

@@ -22,6 +22,7 @@ _PATH_KEYS = (
     *("ca", "certificate", "client_ca", "key_file", "keys_file", "private_key"),
     *("state", "weights_file"),
 )
+_CONTROL_VARIABLES = {"url": "HEADRACE_CONTROL_URL", "weights_file": "HEADRACE_WEIGHTS_FILE"}
 _SECTION = "expected keys and values, indented under it"
 _PROBLEMS = {
     "missing": "this key is required; add it",
@@ -69,7 +70,9 @@ def load_config(path: Path | None = None) -> Config:
     store = Path(chosen).absolute() if chosen else config.store or _default_store(path)
     state = os.environ.get("HEADRACE_STATE")
     state = str(Path(state).absolute()) if state else config.control.state or _default_state(path)
-    control = config.control.model_copy(update={"state": state})
+    given = {key: os.environ.get(name) for key, name in _CONTROL_VARIABLES.items()}
+    changes = {"state": state} | {key: value for key, value in given.items() if value}
+    control = config.control.model_copy(update=changes)
     config = config.model_copy(update={"store": str(store), "control": control})
     anchored: Config = _with_absolute_paths(config, path.resolve().parent)
     return anchored

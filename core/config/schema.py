@@ -1,19 +1,19 @@
 """Every key of the config file. docs/configuration.md explains them."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
-    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
-from headrace.core.addresses import ReplicaAddress
+from headrace.core.config.engines import EngineSettings, Gate
 from headrace.core.config.gateway import GatewaySettings
-from headrace.core.config.hybrid import ControlSettings, Price, Probes, Spill
+from headrace.core.config.hybrid import ControlSettings, Probes
+from headrace.core.config.pools import Pool
 from headrace.core.config.sections import (
     Name,
     Objectives,
@@ -21,7 +21,6 @@ from headrace.core.config.sections import (
     Share,
     Text,
     WrongKey,
-    check_url,
 )
 from headrace.core.errors import suggest
 from headrace.core.names import (
@@ -30,167 +29,7 @@ from headrace.core.names import (
     Priority,
 )
 
-Runtime = Literal["torch", "tensorrt-llm", "tensorrt-llm-api"]
-
-
-def _check_address(text: str) -> str:
-    ReplicaAddress.parse(text)
-    return text
-
-
-class Quantization(Section):
-    recipe: Literal["per-channel", "per-tensor"] = "per-channel"
-    calibration: Text | None = None
-    attention: bool = True
-    kv_cache: bool = False
-    keep: list[Text] = []
-
-    @model_validator(mode="after")
-    def _static_scales_have_text(self) -> Self:
-        if self.recipe == "per-tensor" and not self.calibration:
-            problem = "the per-tensor recipe needs a file of texts like those you will serve"
-            raise WrongKey("calibration", problem=problem)
-        return self
-
-
-class EngineLimits(Section):
-    """A runtime chooses those left unset to suit its device."""
-
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    max_batch_size: PositiveInt = 256
-    max_batch_tokens: PositiveInt | None = None
-    max_queue_size: PositiveInt = 4096
-    kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
-    prefix_reuse: bool = True
-
-
-class EngineSettings(EngineLimits):
-    runtime: Runtime = "torch"
-    quantization: Quantization | None = None
-    tensor_parallel: PositiveInt = 1
-    pipeline_parallel: PositiveInt = 1
-    speculation: bool = False
-
-    @property
-    def ranks(self) -> int:
-        return self.tensor_parallel * self.pipeline_parallel
-
-    @property
-    def needs_build(self) -> bool:
-        return self.runtime != "torch" or self.quantization is not None
-
-    @model_validator(mode="after")
-    def _runtime_can_do_it(self) -> Self:
-        if self.runtime == "torch" and (self.ranks > 1 or self.speculation):
-            problem = (
-                "torch has no parallelism or speculation; use tensorrt-llm or tensorrt-llm-api"
-            )
-            raise WrongKey("runtime", problem=problem)
-        if self.runtime != "torch" and self.dtype:
-            raise WrongKey("dtype", problem="only the torch runtime takes it; remove it")
-        return self
-
-
-class Gate(Section):
-    """What a quantized model must keep of its original. docs/quality.md has the measurements."""
-
-    texts: Text | None = None
-    grammar: Text | None = None
-    max_perplexity_ratio: PositiveFloat = 1.06
-    max_kl: PositiveFloat = 0.06
-    min_agreement: Share = 0.82
-    max_gleu_drop: float = 3.0
-    max_perplexity: PositiveFloat = 60
-    min_accuracy: Share = 0.25
-
-    @classmethod
-    def limits(cls) -> list[str]:
-        return [key for key in cls.model_fields if key.startswith(("max_", "min_"))]
-
-
-class OpenAiServer(Section):
-    url: Text
-    model: Text | None = None
-    key_env: Text | None = None
-    key_file: Text | None = None
-
-    @model_validator(mode="after")
-    def _is_sound(self) -> Self:
-        if not check_url(self.url):
-            raise WrongKey("url", problem="it must be like https://HOST/v1, with no key in it")
-        if self.key_env and self.key_file:
-            raise WrongKey("key_file", problem="give either key_env or key_file")
-        return self
-
-
-class ClientTls(Section):
-    ca: Text | None = None
-    certificate: Text | None = None
-    private_key: Text | None = None
-
-    @model_validator(mode="after")
-    def _has_a_whole_pair(self) -> Self:
-        if bool(self.certificate) != bool(self.private_key):
-            raise ValueError("give both certificate and private_key, or neither")
-        return self
-
-
-class Pool(Section):
-    """Interchangeable replicas: started here, or already running."""
-
-    replicas: PositiveInt | None = None
-    triton: list[Annotated[str, AfterValidator(_check_address)]] = []
-    openai: OpenAiServer | None = None
-    tls: ClientTls | None = None
-    model_name: Text | None = None
-    build: bool = False
-    engine: EngineSettings | None = None
-    gpu_memory_gb: PositiveFloat = 80
-    weight: NonNegativeFloat | None = None
-    outside: bool | None = None
-    allow_rollout: bool = False
-    spill: Spill | None = None
-    price: Price | None = None
-
-    @property
-    def is_outside(self) -> bool:
-        """Whether text that is sent to it leaves the operator's hands."""
-        return bool(self.openai) if self.outside is None else self.outside
-
-    @property
-    def is_reserve(self) -> bool:
-        return self.allow_rollout or self.spill is not None
-
-    @property
-    def takes_rollouts(self) -> bool:
-        serves = not self.is_reserve if self.weight is None else self.weight > 0
-        return serves or self.allow_rollout or not self.is_outside
-
-    @property
-    def is_built(self) -> bool:
-        """Whether its repository is ours."""
-        return bool(self.replicas or (self.build and self.triton))
-
-    @model_validator(mode="after")
-    def _has_one_kind(self) -> Self:
-        if sum(map(bool, (self.replicas, self.triton, self.openai))) != 1:
-            raise ValueError("give one of `replicas: N`, `triton: [HOST:PORT, ...]` and `openai:`")
-        if self.tls and self.replicas:
-            raise WrongKey("tls", problem="local replicas listen only on loopback; remove it")
-        if self.model_name and (self.is_built or self.openai):
-            problem = "only a `triton` pool that Headrace does not build takes it; remove it"
-            raise WrongKey("model_name", problem=problem)
-        return self
-
-    @model_validator(mode="after")
-    def _spill_has_a_cap(self) -> Self:
-        by_token = self.price and self.price.is_by_token
-        if self.spill and self.spill.max_usd_per_hour and not by_token:
-            raise WrongKey("price", problem="a cap on spill needs the prices of its tokens")
-        may_cost = by_token or (self.is_outside and not self.price)
-        if self.spill and not self.spill.max_usd_per_hour and may_cost:
-            raise WrongKey("spill", problem="give it a max_usd_per_hour, and the pool a price")
-        return self
+_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,22}[a-z0-9])?")
 
 
 class Checkpoint(Section):
@@ -338,6 +177,22 @@ class Config(Section):
         pools = (each for model in self.pooled.values() for each in model.pools.items())
         return {name: pool.replicas for name, pool in pools if pool.replicas}
 
+    @property
+    def scaled_pools(self) -> dict[str, Pool]:
+        return {
+            self.scaling_key(name, key): pool
+            for name, model in self.pooled.items()
+            for key, pool in model.pools.items()
+            if pool.autoscale
+        }
+
+    def scaling_key(self, model: str, pool: str) -> str:
+        """The same for all the models that share those replicas."""
+        place = self.pooled[model].pools[pool].kubernetes
+        if place and place.service:
+            return "/".join(filter(None, (place.namespace, place.deployment or place.service)))
+        return pool if self.pooled[model].pools[pool].is_built else f"{model}/{pool}"
+
     def llms_in(self, pool: str) -> dict[str, Llm]:
         return {name: llm.in_pool(pool) for name, llm in self.models.items() if _holds(pool, llm)}
 
@@ -373,10 +228,19 @@ class Config(Section):
         first: dict[str, Pool] = {}
         for name, model in self.pooled.items():
             for key, pool in model.pools.items():
-                if pool.is_built and first.setdefault(key, pool).replicas != pool.replicas:
-                    section = "models" if name in self.models else "embedders"
-                    problem = "pools of one name share their replicas; give one count, or rename it"
-                    raise WrongKey(section, name, "pools", key, problem=problem)
+                where = ("models" if name in self.models else "embedders", name, "pools", key)
+                if pool.is_built and first.setdefault(key, pool).shape != pool.shape:
+                    problem = (
+                        "pools of one name share their replicas; give them the same count, "
+                        "`kubernetes` and `autoscale` (but for its concurrency), or rename one"
+                    )
+                    raise WrongKey(*where, problem=problem)
+                if pool.kubernetes and pool.is_built and not _LABEL.fullmatch(key):
+                    problem = "Kubernetes needs a name of up to 24 small letters, digits and dashes"
+                    raise WrongKey(*where, problem=problem)
+                if pool.replicas and pool.autoscale and self.control.url:
+                    problem = "local replicas are scaled only by `serve`; remove control.url"
+                    raise WrongKey(*where, "autoscale", problem=problem)
         return self
 
     @model_validator(mode="after")

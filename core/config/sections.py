@@ -14,7 +14,8 @@ Name = Annotated[str, AfterValidator(check_name)]
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
-_SWITCHES = ("probes", "quantization", "spill")  # a bare heading turns it on, with its defaults
+# A bare heading turns each of these on, with its defaults.
+_SWITCHES = ("kubernetes", "probes", "quantization", "spill")
 
 
 def check_url(url: str) -> bool:

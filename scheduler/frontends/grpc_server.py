@@ -35,6 +35,8 @@ def create_server(gateway: Service) -> grpc.aio.Server:
     options = [
         ("grpc.max_receive_message_length", settings.max_message_mb << 20),
         ("grpc.max_connection_idle_ms", min(int(settings.idle_timeout_s * 1000), 2**31 - 1)),
+        # Clients then connect again, and so find new gateways. Their open calls go on.
+        ("grpc.max_connection_age_ms", int(settings.max_connection_age_s * 1000)),
         # Otherwise a second gateway on this port would silently take half of the connections.
         ("grpc.so_reuseport", int(settings.workers > 1)),
         # gRPC cancels calls at random once 1,000 have arrived and not been taken up.

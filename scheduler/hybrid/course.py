@@ -33,6 +33,7 @@ class Course:
     ) -> None:
         """`lines` are in order of preference. A `watched` request is evidence in a rollout."""
         self.line = lines[0]
+        self.line.arrived += 1
         self._next = lines[1:]
         self._placement = placement
         self._caps = caps
@@ -82,6 +83,7 @@ class Course:
             self._left += (self.line,)
             self._next = [each for each in self._next if each is not line]
             self.line = line
+            line.arrived += 1
             if kind:
                 self._placement.retries[line.name, kind] += 1
 

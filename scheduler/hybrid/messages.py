@@ -82,6 +82,25 @@ class Batch(BaseModel):
     """By model and pool."""
 
 
+@dataclass(slots=True)
+class ReplicaUse:
+    name: str
+    pool: str
+    requests: int
+    """This process's. The rest is from the replica's metrics, and None where those are missing."""
+    active: float | None = None
+    kv_share: float | None = None
+    gpu_utilization: float | None = None
+
+
+@dataclass(slots=True)
+class Demand:
+    model: str
+    pools: list[str]
+    concurrency: float
+    replicas: list[ReplicaUse] = field(default_factory=list)
+
+
 class Round(BaseModel):
     """Probes for a gateway to send to each of some pools."""
 
@@ -103,6 +122,7 @@ class Report(BaseModel):
     batches: list[Batch]
     answers: dict[str, Answers] = {}
     """By round."""
+    demands: list[Demand] = []
     final: bool = False
 
 

@@ -1,6 +1,6 @@
 """The cap on what spilled requests may cost."""
 
-from headrace.core.config.schema import Pool
+from headrace.core.config.pools import Pool
 from headrace.core.requests import Finish
 from headrace.scheduler.access.keys import digest
 from headrace.scheduler.access.quotas import Quotas

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import aiohttp
 
-from headrace.core.config.schema import ClientTls
+from headrace.core.config.pools import ClientTls
 from headrace.core.errors import RequestError, SetupError
 from headrace.core.intents import Route
 from headrace.core.requests import Message, TextRequest
@@ -65,6 +65,7 @@ class _Uplink:
                 await asyncio.sleep(PERIOD_S)
                 with suppress(SetupError):
                     placement.steer(self._folder.read_weights())
+                placement.sample_demands(time.monotonic())
                 # While the control process is away, one batch a minute is kept.
                 meter, now_s = placement.meter, time.time()
                 if not meter.batches or now_s // 60 != meter.started_s // 60:
@@ -83,6 +84,7 @@ class _Uplink:
                 process=self._process,
                 batches=batches,
                 answers=answers,
+                demands=placement.demands if self._service.config.scaled_pools else [],
                 final=final and len(batches) == len(kept),
             )
             if (reply := await self._post(report)) is None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from headrace.core.config.schema import ClientTls, OpenAiServer
+from headrace.core.config.pools import ClientTls, OpenAiServer
 from headrace.core.contracts.model_config import ModelConfig, declare
 from headrace.core.errors import Code, ConfigError, InvalidRequest, Overloaded, RequestError
 from headrace.scheduler.policy.health import Lost

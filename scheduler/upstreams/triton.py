@@ -12,7 +12,7 @@ from typing import Any, Self
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from headrace.core.config.schema import ClientTls
+from headrace.core.config.pools import ClientTls
 from headrace.core.contracts import tokens
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import Code, RequestError

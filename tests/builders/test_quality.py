@@ -14,7 +14,8 @@ from headrace.builders.quality.report import judge, text_measures
 from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.quality.search import blocks_to_keep
 from headrace.builders.quantize import quantize
-from headrace.core.config.schema import Gate, Intent, Quantization
+from headrace.core.config.engines import Gate, Quantization
+from headrace.core.config.schema import Intent
 from headrace.core.errors import ConfigError
 from headrace.core.intervals import Estimate
 from headrace.core.text.codec import TextCodec

@@ -14,7 +14,7 @@ from headrace.builders.quantize import modelopt_config, quantize, share_fused_sc
 from headrace.builders.recipes import planned_format
 from headrace.builders.tensorrt.checkpoint import convert
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Quantization
+from headrace.core.config.engines import Quantization
 from headrace.core.errors import ConfigError
 from headrace.core.requests import TokenRequest
 from headrace.core.text.tokenizer import Tokenizer

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import math
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
@@ -37,13 +39,20 @@ _STATUSES = {
 }
 
 
+_retires_s: WeakKeyDictionary[asyncio.Task[None], float] = WeakKeyDictionary()
+"""By each connection's task: when it is asked to make way for one that may reach a new gateway."""
+
+
 class TooLarge(InvalidRequest):
     pass
 
 
 def guarded(service: Service, handler: Handler) -> Route:
+    age_s = service.config.gateway.max_connection_age_s
+
     async def route(request: web.Request) -> web.StreamResponse:
         headers = request.headers
+        _retires_s.setdefault(request.task, time.monotonic() + age_s)
         request_id = service.request_id(headers.get(REQUEST_ID))
         try:
             if service.gate.is_open:
@@ -58,7 +67,7 @@ def guarded(service: Service, handler: Handler) -> Route:
         except RequestError as error:
             response = error_response(request, error)
         if not response.prepared:
-            response.headers[REQUEST_ID] = request_id
+            _finish_head(request, response, request_id)
         return response
 
     return route
@@ -119,7 +128,8 @@ async def send_events(
 ) -> web.StreamResponse:
     """The headers wait for the first event, so that an early failure still gets its status."""
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-    response = web.StreamResponse(headers=headers | {REQUEST_ID: caller.request_id})
+    response = web.StreamResponse(headers=headers)
+    _finish_head(request, response, caller.request_id)
     # Or a client that never reads again would hold its lease for ever.
     left_s = caller.deadline_s - caller.arrived_s - caller.elapsed_s + 1
     timer = asyncio.get_running_loop().call_later(left_s, _hang_up, request)
@@ -136,6 +146,12 @@ async def send_events(
     finally:
         timer.cancel()
     return response
+
+
+def _finish_head(request: web.Request, response: web.StreamResponse, request_id: str) -> None:
+    response.headers[REQUEST_ID] = request_id
+    if time.monotonic() > _retires_s[request.task]:
+        response.force_close()
 
 
 def _hang_up(request: web.Request) -> None:

@@ -1,0 +1,127 @@
+"""The loop that sizes the pools, in the control process."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import NoReturn, Protocol
+
+from lightkube import AsyncClient
+
+from headrace.control.plane.controller import Controller
+from headrace.control.scaling.autoscaler import Autoscaler, Size
+from headrace.control.scaling.cluster import LEASE_S, ClusterPool, WriterLease, publish_weights
+from headrace.control.scaling.needs import find_needs
+from headrace.core.errors import HeadraceError
+from headrace.scheduler.hybrid.meter import capacity_of
+from headrace.scheduler.kubernetes import FAILURES, chart_name, connect, explain
+
+logger = logging.getLogger(__name__)
+
+PERIOD_S = 2.0
+
+
+class Scalable(Protocol):
+    async def size(self) -> Size: ...
+
+    async def scale(self, replicas: int, loads: Mapping[str, int]) -> None: ...
+
+
+class Scaler:
+    def __init__(self, controller: Controller, local: Mapping[str, Scalable]) -> None:
+        self._controller = controller
+        self._local = local
+        self._autoscalers: dict[str, Autoscaler] = defaultdict(Autoscaler)
+        self._said: dict[str, object] = {}
+        self._client: AsyncClient | None = None
+        self._published = -1
+        self._billed_s = time.time()
+
+    async def run(self) -> NoReturn:
+        async with AsyncExitStack() as self._opened:
+            while True:
+                await asyncio.sleep(PERIOD_S)
+                try:
+                    # So that no write comes after the lease that allowed it has run out.
+                    async with asyncio.timeout(LEASE_S / 2):
+                        await self._step()
+                    self._said.pop("", None)
+                except (*FAILURES, HeadraceError) as error:
+                    self._say("", "failed", f"the pools stay as they are: {explain(error)}")
+
+    async def _step(self) -> None:
+        controller = self._controller
+        config, pools = controller.config, dict(self._local) | await self._cluster_pools()
+        sizes = {}
+        for key, pool in pools.items():
+            try:
+                sizes[key] = await pool.size()
+            except FAILURES as error:
+                self._say(key, "unseen", f"cannot see the pool {key}: {explain(error)}")
+        self._bill(pools)
+        demands = controller.demands(time.time())
+        needs = find_needs(config, demands or (), sizes)
+        for key, size in sizes.items():
+            if (settings := config.scaled_pools[key].autoscale) is None:
+                continue
+            need = None if demands is None else needs.replicas[key]
+            decision = self._autoscalers[key].decide(need, size, settings, time.monotonic())
+            reason = "; ".join(filter(None, (decision.reason, needs.notes.get(key))))
+            if decision.replicas != size.asked:
+                verb = "would scale" if settings.dry_run else "scaling"
+                news = f"{verb} {key} from {size.asked} to {decision.replicas}: {reason}"
+                self._say(key, (size.asked, decision.replicas), news)
+                if not settings.dry_run:
+                    await pools[key].scale(decision.replicas, needs.loads)
+            else:
+                stuck = f"; {size.unschedulable} cannot be scheduled" * bool(size.unschedulable)
+                news = f"{key} stays at {size.asked}: {reason}{stuck}"
+                self._say(key, (size.asked, need is None, size.unschedulable), news)
+
+    async def _cluster_pools(self) -> dict[str, Scalable]:
+        """There are none while another control process holds the lease."""
+        scaled = self._controller.config.scaled_pools
+        places = {key: pool.kubernetes for key, pool in scaled.items() if pool.kubernetes}
+        weights_map = os.environ.get("HEADRACE_WEIGHTS_CONFIGMAP")
+        if not (places or weights_map):
+            return {}
+        if self._client is None:
+            self._client = await self._opened.enter_async_context(connect())
+            self._lease = WriterLease(self._client, chart_name("control"))
+        if not await self._lease.hold(time.monotonic()):
+            self._say(
+                "lease", self._lease.holder, f"waiting, as {self._lease.holder} holds the lease"
+            )
+            return {}
+        if weights_map and (steering := self._controller.steering).version != self._published:
+            await publish_weights(self._client, weights_map, steering)
+            self._published = steering.version
+        return {
+            key: ClusterPool(
+                self._client, place.namespace, place.deployment or chart_name(f"pool-{key}")
+            )
+            for key, place in places.items()
+        }
+
+    def _bill(self, pools: Mapping[str, Scalable]) -> None:
+        """A pod that is starting holds its GPUs, though no gateway sees it yet."""
+        controller, now_s = self._controller, time.time()
+        config, since_s = controller.config, max(self._billed_s, now_s - LEASE_S)
+        self._billed_s = now_s
+        for key, pool in pools.items():
+            if isinstance(pool, ClusterPool) and pool.scheduled:
+                places = (
+                    (model, name) for model, each in config.pooled.items() for name in each.pools
+                )
+                sharers = sorted(each for each in places if config.scaling_key(*each) == key)
+                if (capacity := capacity_of(config, sharers, pool.scheduled)).usd_per_hour:
+                    with controller.state.transaction():
+                        controller.ledger.hold("kubernetes", capacity, since_s, now_s)
+
+    def _say(self, subject: str, gist: object, news: str) -> None:
+        if self._said.get(subject) != gist:
+            self._said[subject] = gist
+            logger.info("%s", news)

@@ -1,0 +1,79 @@
+"""How a model is quantized, judged and run."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from headrace.core.config.sections import Section, Share, Text, WrongKey
+
+Runtime = Literal["torch", "tensorrt-llm", "tensorrt-llm-api"]
+
+
+class Quantization(Section):
+    recipe: Literal["per-channel", "per-tensor"] = "per-channel"
+    calibration: Text | None = None
+    attention: bool = True
+    kv_cache: bool = False
+    keep: list[Text] = []
+
+    @model_validator(mode="after")
+    def _static_scales_have_text(self) -> Self:
+        if self.recipe == "per-tensor" and not self.calibration:
+            problem = "the per-tensor recipe needs a file of texts like those you will serve"
+            raise WrongKey("calibration", problem=problem)
+        return self
+
+
+class EngineLimits(Section):
+    """A runtime chooses those left unset to suit its device."""
+
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    max_batch_size: PositiveInt = 256
+    max_batch_tokens: PositiveInt | None = None
+    max_queue_size: PositiveInt = 4096
+    kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
+    prefix_reuse: bool = True
+
+
+class EngineSettings(EngineLimits):
+    runtime: Runtime = "torch"
+    quantization: Quantization | None = None
+    tensor_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt = 1
+    speculation: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def needs_build(self) -> bool:
+        return self.runtime != "torch" or self.quantization is not None
+
+    @model_validator(mode="after")
+    def _runtime_can_do_it(self) -> Self:
+        if self.runtime == "torch" and (self.ranks > 1 or self.speculation):
+            problem = (
+                "torch has no parallelism or speculation; use tensorrt-llm or tensorrt-llm-api"
+            )
+            raise WrongKey("runtime", problem=problem)
+        if self.runtime != "torch" and self.dtype:
+            raise WrongKey("dtype", problem="only the torch runtime takes it; remove it")
+        return self
+
+
+class Gate(Section):
+    """What a quantized model must keep of its original. docs/quality.md has the measurements."""
+
+    texts: Text | None = None
+    grammar: Text | None = None
+    max_perplexity_ratio: PositiveFloat = 1.06
+    max_kl: PositiveFloat = 0.06
+    min_agreement: Share = 0.82
+    max_gleu_drop: float = 3.0
+    max_perplexity: PositiveFloat = 60
+    min_accuracy: Share = 0.25
+
+    @classmethod
+    def limits(cls) -> list[str]:
+        return [key for key in cls.model_fields if key.startswith(("max_", "min_"))]

@@ -1,0 +1,120 @@
+"""Where a model is served."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from headrace.core.addresses import ReplicaAddress
+from headrace.core.config.engines import EngineSettings
+from headrace.core.config.hybrid import Price, Spill
+from headrace.core.config.scaling import Autoscale, KubernetesPool
+from headrace.core.config.sections import Section, Text, WrongKey, check_url
+
+
+def _check_address(text: str) -> str:
+    ReplicaAddress.parse(text)
+    return text
+
+
+class OpenAiServer(Section):
+    url: Text
+    model: Text | None = None
+    key_env: Text | None = None
+    key_file: Text | None = None
+
+    @model_validator(mode="after")
+    def _is_sound(self) -> Self:
+        if not check_url(self.url):
+            raise WrongKey("url", problem="it must be like https://HOST/v1, with no key in it")
+        if self.key_env and self.key_file:
+            raise WrongKey("key_file", problem="give either key_env or key_file")
+        return self
+
+
+class ClientTls(Section):
+    ca: Text | None = None
+    certificate: Text | None = None
+    private_key: Text | None = None
+
+    @model_validator(mode="after")
+    def _has_a_whole_pair(self) -> Self:
+        if bool(self.certificate) != bool(self.private_key):
+            raise ValueError("give both certificate and private_key, or neither")
+        return self
+
+
+class Pool(Section):
+    """Interchangeable replicas: started here, or already running."""
+
+    replicas: PositiveInt | None = None
+    triton: list[Annotated[str, AfterValidator(_check_address)]] = []
+    kubernetes: KubernetesPool | None = None
+    openai: OpenAiServer | None = None
+    tls: ClientTls | None = None
+    model_name: Text | None = None
+    build: bool = False
+    engine: EngineSettings | None = None
+    gpu_memory_gb: PositiveFloat = 80
+    weight: NonNegativeFloat | None = None
+    outside: bool | None = None
+    allow_rollout: bool = False
+    spill: Spill | None = None
+    price: Price | None = None
+    autoscale: Autoscale | None = None
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether text that is sent to it leaves the operator's hands."""
+        return bool(self.openai) if self.outside is None else self.outside
+
+    @property
+    def shape(self) -> object:
+        limits = self.autoscale and self.autoscale.model_dump(exclude={"concurrency"})
+        return self.replicas, self.kubernetes, limits
+
+    @property
+    def is_reserve(self) -> bool:
+        return self.allow_rollout or self.spill is not None
+
+    @property
+    def takes_rollouts(self) -> bool:
+        serves = not self.is_reserve if self.weight is None else self.weight > 0
+        return serves or self.allow_rollout or not self.is_outside
+
+    @property
+    def is_built(self) -> bool:
+        """Whether its repository is ours."""
+        is_charted = self.kubernetes and not self.kubernetes.service
+        return bool(self.replicas or is_charted or (self.build and not self.openai))
+
+    @model_validator(mode="after")
+    def _has_one_kind(self) -> Self:
+        if sum(map(bool, (self.replicas, self.triton, self.kubernetes, self.openai))) != 1:
+            raise ValueError(
+                "give one of `replicas: N`, `triton: [HOST:PORT]`, `kubernetes:` and `openai:`"
+            )
+        if self.tls and self.replicas:
+            raise WrongKey("tls", problem="local replicas listen only on loopback; remove it")
+        if self.model_name and (self.is_built or self.openai):
+            problem = "only a Triton pool that Headrace does not build takes it; remove it"
+            raise WrongKey("model_name", problem=problem)
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_scaled(self) -> Self:
+        place = self.kubernetes
+        if self.autoscale and not (self.replicas or place):
+            raise WrongKey("autoscale", problem="only local and kubernetes pools can be scaled")
+        if self.autoscale and place and place.service and not place.deployment:
+            raise WrongKey("kubernetes", "deployment", problem="name the one to scale")
+        return self
+
+    @model_validator(mode="after")
+    def _spill_has_a_cap(self) -> Self:
+        by_token = self.price and self.price.is_by_token
+        if self.spill and self.spill.max_usd_per_hour and not by_token:
+            raise WrongKey("price", problem="a cap on spill needs the prices of its tokens")
+        may_cost = by_token or (self.is_outside and not self.price)
+        if self.spill and not self.spill.max_usd_per_hour and may_cost:
+            raise WrongKey("spill", problem="give it a max_usd_per_hour, and the pool a price")
+        return self

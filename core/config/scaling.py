@@ -1,0 +1,43 @@
+"""What a config says of a pool's place in a cluster, and of its size."""
+
+from typing import Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from headrace.core.config.sections import Section, Text, WrongKey
+
+
+class KubernetesPool(Section):
+    """The chart runs it, unless it names a `service`."""
+
+    service: Text | None = None
+    deployment: Text | None = None
+    namespace: Text | None = None
+    replicas: PositiveInt | None = None
+    gpus: NonNegativeInt | None = None
+    shared_memory_gb: PositiveInt = 2
+    node_selector: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _is_ours_or_named(self) -> Self:
+        if not self.service and (self.deployment or self.namespace):
+            raise WrongKey(
+                "service", problem="name it too, for servers that the chart does not run"
+            )
+        return self
+
+
+class Autoscale(Section):
+    concurrency: PositiveFloat
+    """Of this model on one replica, as `headrace ramp` prints it."""
+    max: PositiveInt
+    min: PositiveInt = 1
+    spare: NonNegativeInt = 0
+    down_after_s: PositiveFloat = 180
+    dry_run: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_range(self) -> Self:
+        if self.min > self.max:
+            raise WrongKey("max", problem="it is below min")
+        return self

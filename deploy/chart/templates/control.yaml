@@ -1,0 +1,63 @@
+{{- $labels := include "headrace.labels" (list . "control") | fromYaml | toJson }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}-control
+  labels: {{ $labels }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector: {matchLabels: {{ $labels }}}
+  template:
+    metadata:
+      labels: {{ $labels }}
+      annotations: {headrace/config: {{ print .Values.config (toJson .Values.files) | sha256sum | quote }}}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-control
+      imagePullSecrets: {{ toJson .Values.images.pullSecrets }}
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: control
+          image: {{ quote .Values.images.gateway }}
+          args: [control, --config=/etc/headrace/config.yaml, --host=0.0.0.0, --port=8003]
+          env:
+            - {name: HEADRACE_RELEASE, value: {{ quote .Release.Name }}}
+            - {name: HEADRACE_STATE, value: /var/lib/headrace}
+            - {name: HEADRACE_WEIGHTS_CONFIGMAP, value: {{ .Release.Name }}-weights}
+            - {{ include "headrace.token" . | fromYaml | toJson }}
+          ports: [{name: reports, containerPort: 8003}]
+          readinessProbe: {tcpSocket: {port: reports}, periodSeconds: 2}
+          resources: {{ toJson .Values.control.resources }}
+          {{- include "headrace.locked" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/headrace, readOnly: true}
+            - {name: state, mountPath: /var/lib/headrace}
+            {{- if .Values.tlsSecret }}
+            - {name: tls, mountPath: /etc/headrace-tls, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: config, configMap: {name: {{ .Release.Name }}-config}}
+        - {name: state, persistentVolumeClaim: {claimName: {{ .Release.Name }}-control}}
+        {{- with .Values.tlsSecret }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-control
+spec:
+  selector: {{ $labels }}
+  ports: [{name: reports, port: 8003}]
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ .Release.Name }}-control
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: {{ .Values.control.storage.size }}}}
+  {{- with .Values.control.storage.className }}
+  storageClassName: {{ quote . }}
+  {{- end }}

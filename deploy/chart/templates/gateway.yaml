@@ -1,0 +1,110 @@
+{{- if not (or .Values.keysSecret .Values.allowAnonymous) }}
+{{- fail "anyone in the cluster could use the gateway; set keysSecret, or allowAnonymous=true" }}
+{{- end }}
+{{- $labels := include "headrace.labels" (list . "gateway") | fromYaml | toJson }}
+{{- $config := include "headrace.config" . | fromYaml }}
+{{- $settings := $config.gateway | default dict }}
+{{- $scheme := ternary "HTTPS" "HTTP" (hasKey $settings "tls") }}
+{{- $isMutual := dig "tls" "client_ca" "" $settings }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}-gateway
+  labels: {{ $labels }}
+spec:
+  replicas: {{ .Values.gateway.replicas }}
+  strategy: {rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}}
+  selector: {matchLabels: {{ $labels }}}
+  template:
+    metadata:
+      labels: {{ $labels }}
+      annotations: {headrace/config: {{ sha256sum .Values.config | quote }}}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-gateway
+      imagePullSecrets: {{ toJson .Values.images.pullSecrets }}
+      securityContext: {runAsNonRoot: true}
+      terminationGracePeriodSeconds: {{ add .Values.noticeSeconds ($settings.drain_delay_s | default 0) ($settings.drain_timeout_s | default 60) 10 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {{ $labels }}}
+      containers:
+        - name: gateway
+          image: {{ quote .Values.images.gateway }}
+          args:
+            - serve
+            - --config=/etc/headrace/config.yaml
+            - --host=0.0.0.0
+            - --http-port=8000
+            - --grpc-port=8001
+            - --metrics-port=8002
+            - --workers={{ .Values.gateway.workers }}
+            - --cluster-size={{ .Values.gateway.replicas }}
+            - {{ if .Values.keysSecret }}--keys-file=/etc/headrace-keys/keys.json{{ else }}--allow-anonymous{{ end }}
+          {{- include "headrace.env" . | nindent 10 }}
+            - {name: HEADRACE_CONTROL_URL, value: "http{{ if dig "control" "tls" "" $config }}s{{ end }}://{{ .Release.Name }}-control:8003"}
+            - {name: HEADRACE_WEIGHTS_FILE, value: /etc/headrace-weights/weights.json}
+            - {{ include "headrace.token" . | fromYaml | toJson }}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
+            - {name: metrics, containerPort: 8002}
+          {{- /* The kubelet has no certificate to show. */}}
+          {{- $ready := printf "httpGet: {port: http, path: /v2/health/ready, scheme: %s}" $scheme }}
+          readinessProbe: { {{- if $isMutual }}tcpSocket: {port: http}{{ else }}{{ $ready }}{{ end }}, periodSeconds: 2}
+          startupProbe: {tcpSocket: {port: http}, periodSeconds: 2, failureThreshold: 150}
+          livenessProbe: {httpGet: {port: metrics, path: /targets}, timeoutSeconds: 5, failureThreshold: 6}
+          lifecycle: {preStop: {exec: {command: [sleep, "{{ .Values.noticeSeconds }}"]}}}
+          resources: {{ toJson .Values.gateway.resources }}
+          {{- include "headrace.locked" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/headrace, readOnly: true}
+            - {name: weights, mountPath: /etc/headrace-weights, readOnly: true}
+            {{- if .Values.keysSecret }}
+            - {name: keys, mountPath: /etc/headrace-keys, readOnly: true}
+            {{- end }}
+            {{- if .Values.tlsSecret }}
+            - {name: tls, mountPath: /etc/headrace-tls, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: config, configMap: {name: {{ .Release.Name }}-config}}
+        - {name: weights, configMap: {name: {{ .Release.Name }}-weights}}
+        {{- with .Values.keysSecret }}
+        - {name: keys, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- with .Values.tlsSecret }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-gateway
+spec:
+  type: {{ .Values.gateway.serviceType }}
+  selector: {{ $labels }}
+  ports:
+    - {name: http, port: 8000}
+    - {name: grpc, port: 8001}
+---
+# Apart, so that a load balancer never publishes the metrics.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-gateway-pods
+  labels: {{ $labels }}
+spec:
+  clusterIP: None
+  selector: {{ $labels }}
+  ports:
+    - {name: grpc, port: 8001}
+    - {name: metrics, port: 8002}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ .Release.Name }}-gateway
+spec:
+  maxUnavailable: 1
+  selector: {matchLabels: {{ $labels }}}

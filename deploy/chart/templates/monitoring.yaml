@@ -1,0 +1,12 @@
+{{- if .Values.monitoring.serviceMonitors }}
+{{- range $part := list "gateway" "pool" }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $.Release.Name }}-{{ $part }}
+spec:
+  selector: {matchLabels: {{ include "headrace.labels" (list $ $part) | fromYaml | toJson }}}
+  endpoints: [{port: metrics, interval: 15s}]
+{{- end }}
+{{- end }}

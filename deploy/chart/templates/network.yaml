@@ -1,0 +1,24 @@
+{{- if .Values.networkPolicies }}
+{{- $gateways := dict "podSelector" (dict "matchLabels" (include "headrace.labels" (list . "gateway") | fromYaml)) | list }}
+{{- $metrics := list }}
+{{- with .Values.monitoring.scrapers }}
+{{- $metrics = list (dict "from" . "ports" (list (dict "port" 8002))) }}
+{{- end }}
+{{- $rules := dict
+  "gateway" (append $metrics (dict "from" .Values.gateway.clients "ports" (list (dict "port" 8000) (dict "port" 8001))))
+  "pool" (append $metrics (dict "from" $gateways "ports" (list (dict "port" 8001) (dict "port" 8002))))
+  "control" (list (dict "from" $gateways "ports" (list (dict "port" 8003))))
+  "build" list
+}}
+{{- range $part, $ingress := $rules }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $.Release.Name }}-{{ $part }}
+spec:
+  podSelector: {matchLabels: {{ include "headrace.labels" (list $ $part) | fromYaml | toJson }}}
+  policyTypes: [Ingress]
+  ingress: {{ toJson $ingress }}
+{{- end }}
+{{- end }}

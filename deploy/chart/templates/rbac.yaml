@@ -1,0 +1,38 @@
+{{- range $part := list "gateway" "control" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $.Release.Name }}-{{ $part }}
+{{- range $namespace, $scaled := include "headrace.reach" $ | fromYaml }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $.Release.Name }}-{{ $part }}
+  namespace: {{ quote $namespace }}
+rules:
+  {{- if eq $part "gateway" }}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  {{- else }}
+  {{- if $scaled }}
+  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: {{ toJson $scaled }}, verbs: [get, patch]}
+  # It marks the least loaded pods as the first to go.
+  - {apiGroups: [""], resources: [pods], verbs: [list, patch]}
+  {{- end }}
+  {{- if eq $namespace $.Release.Namespace }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $.Release.Name }}-control], verbs: [get, update]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $.Release.Name }}-weights], verbs: [patch]}
+  {{- end }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $.Release.Name }}-{{ $part }}
+  namespace: {{ quote $namespace }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $.Release.Name }}-{{ $part }}}
+subjects: [{kind: ServiceAccount, name: {{ $.Release.Name }}-{{ $part }}, namespace: {{ quote $.Release.Namespace }}}]
+{{- end }}
+{{- end }}

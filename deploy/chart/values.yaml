@@ -1,0 +1,51 @@
+# The text of a Headrace config: --set-file config=headrace.yaml
+config: ""
+# Files that it names, such as probes, by their names beside it.
+files: {}
+
+# A Secret with keys.json, from `headrace key create`. Or, for a trusted network, allowAnonymous.
+keysSecret: ""
+allowAnonymous: false
+# A Secret of variables, such as HF_TOKEN and vendors' keys.
+envSecret: ""
+# A Secret that is mounted at /etc/headrace-tls, for the config's `tls` keys to name.
+tlsSecret: ""
+
+images:
+  gateway: headrace-gateway:0.1.0
+  server: headrace-server:0.1.0
+  pullSecrets: []
+
+# How long a pod that is ending serves on, while others learn that it is.
+noticeSeconds: 10
+
+gateway:
+  replicas: 2
+  workers: 2
+  serviceType: ClusterIP
+  resources: {requests: {cpu: "2", memory: 1Gi}}
+  # Who may call it, as a NetworkPolicy's `from`. Empty is anyone.
+  clients: []
+
+control:
+  storage: {size: 10Gi, className: ""}
+  resources: {requests: {cpu: 250m, memory: 256Mi}}
+
+# Built engines. Every pool's pods read it, so its class must allow ReadWriteMany.
+store: {size: 200Gi, className: "", existingClaim: ""}
+
+servers:
+  tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+  requests: {cpu: "4", memory: 16Gi}
+  # Off if the store is filled some other way.
+  build: true
+  # Keep the server image on every node that a pool may use.
+  prePull: false
+
+networkPolicies: true
+
+monitoring:
+  serviceMonitors: false
+  # Who may read metrics, as a NetworkPolicy's `from`.
+  scrapers:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}

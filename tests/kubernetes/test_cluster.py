@@ -1,0 +1,79 @@
+"""The chart, against Kubernetes' real API server and controller manager."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from headrace.core.config.schema import Checkpoint
+from headrace.core.hub import fetch_text_files
+from support.models import SMALL
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = (
+    "etcd",
+    "etcdctl",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kubectl",
+    "helm",
+    "unshare",
+    "ip",
+)
+ISOLATED = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child")
+
+
+def require(problem):
+    if problem:
+        (pytest.fail if os.environ.get("HEADRACE_NO_SKIPS") else pytest.skip)(problem)
+
+
+@pytest.fixture(autouse=True)
+def _programs():
+    missing = [each for each in PROGRAMS if not shutil.which(each)]
+    require(missing and f"it needs {', '.join(missing)}; .ci/run shows how to install them")
+
+
+def template(config, *settings):
+    command = ["helm", "template", "r", ROOT / "deploy/chart", "--set-file", f"config={config}"]
+    done = subprocess.run([*command, *settings], capture_output=True, text=True, check=False)
+    objects = filter(None, yaml.safe_load_all(done.stdout))
+    return done.stderr or {(each["kind"], each["metadata"]["name"]): each for each in objects}
+
+
+def test_chart_follows_the_config(tmp_path):
+    big = {"source": "x", "engine": {"tensor_parallel": 4}, "pools": {"big": {"kubernetes": None}}}
+    theirs = {"service": "s", "namespace": "other", "deployment": "d"}
+    pools = {"p": {"kubernetes": theirs, "autoscale": {"concurrency": 1, "max": 2}}}
+    config = {"models": {"big": big, "foreign": {"source": "x", "pools": pools}}}
+    (path := tmp_path / "c.yaml").write_text(json.dumps(config))
+    assert "set keysSecret" in template(path)
+
+    found = template(path, "--set=keysSecret=keys,monitoring.serviceMonitors=true")
+    deployments = {name for kind, name in found if kind == "Deployment"}
+    assert deployments == {"r-gateway", "r-control", "r-pool-big"}
+    (container,) = found["Deployment", "r-pool-big"]["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert ("ServiceMonitor", "r-pool") in found
+    (callers,) = (
+        rule["from"]
+        for rule in found["NetworkPolicy", "r-pool"]["spec"]["ingress"]
+        if {"port": 8001} in rule["ports"]
+    )
+    gateways = found["Deployment", "r-gateway"]["spec"]["selector"]
+    assert callers == [{"podSelector": gateways}]
+
+
+def test_fleet_follows_its_load_and_no_request_fails(tmp_path):
+    """In a network of its own, whose processes all end with it."""
+    refusal = subprocess.run([*ISOLATED, "true"], capture_output=True, text=True, check=False)
+    require(refusal.stderr)
+    tokenizer = fetch_text_files(Checkpoint(source=SMALL))
+    scenario = [sys.executable, Path(__file__).with_name("scenario.py"), tmp_path, tokenizer]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    subprocess.run([*ISOLATED, *scenario], check=True, env=environment, timeout=280)

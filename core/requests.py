@@ -1,4 +1,7 @@
-"""Requests and the events that answer them, free of any protocol."""
+"""Requests and the events that answer them, free of any protocol.
+
+Those that are made for every request are not frozen, which would triple the cost of making them.
+"""
 
 import math
 from dataclasses import dataclass
@@ -46,7 +49,7 @@ class Sampling:
         return self.temperature == 0 or self.top_k == 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TextRequest:
     """What a client asks of an LLM."""
 
@@ -68,7 +71,7 @@ class TextRequest:
         return sum(len(each["content"]) for each in self.messages) or len(self.text)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TokenRequest:
     """What an engine is asked."""
 
@@ -86,7 +89,7 @@ class TokenRequest:
     """Prompts share cached prefixes only if this is the same."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Finish:
     reason: FinishReason
     input_tokens: int

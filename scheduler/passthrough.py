@@ -1,8 +1,9 @@
 """Models that the gateway does not understand: balanced request by request, bytes untouched."""
 
 import math
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from itertools import chain, repeat
 
 from headrace.core.config.schema import Config
 from headrace.core.contracts import tokens
@@ -42,7 +43,7 @@ class Passthrough:
     async def infer(
         self, request: Message, raw: bytes, caller: Caller, *, decoupled: bool
     ) -> bytes:
-        if decoupled or "sequence_id" in request.parameters:
+        if decoupled or (b"sequence_id" in raw and "sequence_id" in request.parameters):
             return await self._only_response(request, raw, caller)
 
         def start(host: HostedModel) -> Call[bytes]:
@@ -60,8 +61,9 @@ class Passthrough:
     ) -> AsyncGenerator[tuple[bytes, Message], None]:
         name, job = request.model_name, self._job(request, raw, caller)
         running_as = (caller.tenant, name, request.id)
-        stopped = self._running.get(running_as) if _is_stop(request) else None
-        if caller.salt and _is_stop(request) and not stopped:
+        is_stop = b"stop" in raw and _is_stop(request)
+        stopped = self._running.get(running_as) if is_stop else None
+        if caller.salt and is_stop and not stopped:
             raise RequestError(Code.NOT_FOUND, "none of this tenant's requests has that id")
         followable = request.id and running_as not in self._running
 
@@ -110,17 +112,17 @@ class Passthrough:
             _refuse_shared_memory(request)
         job = caller.job(1, streams=False)
         job.needs_tokens, answer_tokens = True, 0
-        for index, tensor in enumerate(request.inputs):
+        for tensor, data in _with_data(request):
             if (name := tensor.name) == "input_ids":
                 job.prompt_tokens = min(max(1, math.prod(tensor.shape[:2])), _MAX_WEIGHT_TOKENS)
             elif name == "text_input":
-                size = len(_raw(request, index)) or sum(map(len, tensor.contents.bytes_contents))
+                size = len(data) or sum(map(len, tensor.contents.bytes_contents))
                 job.prompt_tokens = 1 + size // CHARS_PER_TOKEN
             elif name in ("stream", "streaming"):
-                job.streams = any(_raw(request, index) or tensor.contents.bool_contents)
+                job.streams = any(data or tensor.contents.bool_contents)
             elif name in ("max_tokens", "request_output_len"):
                 job.objectives = self._config().objectives(request.model_name)
-                answer_tokens = int.from_bytes(_raw(request, index)[:4], "little") or max(
+                answer_tokens = int.from_bytes(data[:4], "little") or max(
                     tensor.contents.int_contents, default=0
                 )
         # We cannot count an answer that comes whole, so it is charged as the longest it may be.
@@ -128,9 +130,9 @@ class Passthrough:
         return job
 
 
-def _raw(request: Message, index: int) -> bytes:
-    contents = request.raw_input_contents
-    return bytes(contents[index]) if index < len(contents) else b""
+def _with_data(request: Message) -> Iterator[tuple[Message, bytes]]:
+    """Each input, and its raw data if it has any. A slice is far quicker to loop over."""
+    return zip(request.inputs[:], chain(request.raw_input_contents[:], repeat(b"")), strict=False)
 
 
 def _addressed(host: HostedModel, request: Message, raw: bytes, caller: Caller) -> bytes:
@@ -158,8 +160,8 @@ def _addressed(host: HostedModel, request: Message, raw: bytes, caller: Caller) 
 
 def _is_stop(request: Message) -> bool:
     return any(
-        tensor.name == "stop" and any(_raw(request, index) or tensor.contents.bool_contents)
-        for index, tensor in enumerate(request.inputs)
+        tensor.name == "stop" and any(data or tensor.contents.bool_contents)
+        for tensor, data in _with_data(request)
     )
 
 

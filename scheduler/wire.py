@@ -1,4 +1,7 @@
-"""Tensors in Triton's gRPC messages."""
+"""Tensors in Triton's gRPC messages.
+
+Repeated fields are sliced before a loop: protobuf ends each of its own by raising an IndexError.
+"""
 
 import math
 import struct
@@ -56,7 +59,7 @@ def read_inputs(request: Message, max_values: int = _MAX_INPUT_VALUES) -> list[T
     """The inputs of a request for text or embeddings, which are never many or large."""
     if len(request.inputs) > _MAX_INPUTS:
         raise InvalidRequest(f"the request has more than {_MAX_INPUTS} inputs")
-    return list(_read(request.inputs, request.raw_input_contents, max_values))
+    return list(_read(request.inputs[:], request.raw_input_contents[:], max_values))
 
 
 def read_outputs(response: Message) -> dict[str, Tensor]:
@@ -67,7 +70,11 @@ def read_outputs(response: Message) -> dict[str, Tensor]:
 def read_tokens(response: Message) -> Sequence[int]:
     """Of the token contract, less any padding. This runs for every token, so it reads no more."""
     found = dict(
-        zip([each.name for each in response.outputs], response.raw_output_contents, strict=False)
+        zip(
+            [each.name for each in response.outputs[:]],
+            response.raw_output_contents[:],
+            strict=False,
+        )
     )
     if "output_ids" not in found:
         return ()

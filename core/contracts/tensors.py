@@ -32,6 +32,8 @@ class TensorSpec:
         """Accept the right type in the right shape, with or without a batch dimension of 1."""
         if tensor.datatype != self.datatype:
             raise InvalidRequest(f"{self.name} is {tensor.datatype}; it must be {self.datatype}")
+        if tensor.shape in ((1,), (1, 1)) and self.dims == (1,):
+            return
         batched = len(tensor.shape) == len(self.dims) + 1 and tensor.shape[0] == 1
         shape = tensor.shape[1:] if batched else tensor.shape
         fits = len(shape) == len(self.dims) and all(
@@ -67,6 +69,9 @@ class Inputs:
         for spec in specs.values():
             if not spec.optional and spec.name not in self._values:
                 raise InvalidRequest(f"the input {spec.name} is required")
+
+    def has_only(self, names: frozenset[str]) -> bool:
+        return names.issuperset(self._values)
 
     def all(self, name: str) -> Sequence[Any]:
         return self._values.get(name, ())

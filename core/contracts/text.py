@@ -41,6 +41,7 @@ ROUTER_OUTPUTS = by_name(
     *OUTPUTS.values(), TensorSpec("intent", "BYTES"), TensorSpec("routed_model", "BYTES")
 )
 
+_USUAL_INPUTS = frozenset(["text_input", "max_tokens", "stream"])
 _NEUTRAL_VALUES = shared.NEUTRAL_VALUES | {
     "length_penalty": (0.0, 1.0),
     "decoder_text_input": (b"",),
@@ -52,8 +53,12 @@ _NEUTRAL_VALUES = shared.NEUTRAL_VALUES | {
 
 def read_request(tensors: Iterable[Tensor]) -> TextRequest:
     inputs = Inputs(tensors, INPUTS)
-    inputs.refuse_unless_neutral(_NEUTRAL_VALUES)
     max_tokens = inputs.at_least("max_tokens", 1)
+    if inputs.has_only(_USUAL_INPUTS):
+        return TextRequest(
+            read_text(inputs.one("text_input")), max_tokens, stream=inputs.one("stream", False)
+        )
+    inputs.refuse_unless_neutral(_NEUTRAL_VALUES)
     min_tokens = inputs.at_least("min_tokens", 0) or 0
     if max_tokens is not None and min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens is {min_tokens}, above max_tokens ({max_tokens})")

@@ -1,5 +1,6 @@
 """One inference request in Triton's protocol: for text, for an encoder, or to pass through."""
 
+import functools
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import replace
@@ -10,6 +11,7 @@ from headrace.core.contracts import encoders, text
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import Code, InvalidRequest, Overloaded, RequestError, quote, suggest
 from headrace.core.intents import Route
+from headrace.core.requests import Finish, TextEvent
 from headrace.scheduler import wire
 from headrace.scheduler.caller import Caller
 from headrace.scheduler.service import Service, Visit
@@ -28,7 +30,7 @@ class Inference:
         service = self._service
         with Visit(service, name := request.model_name, caller):
             self._label(request, caller)
-            if self._passes_through(request):
+            if self._passes_through(request, raw):
                 decoupled = service.catalog.is_decoupled(name)
                 return await service.passthrough.infer(request, raw, caller, decoupled=decoupled)
             (response,) = [each async for each in self._responses(request, caller, stream=False)]
@@ -40,7 +42,7 @@ class Inference:
         """Serialized ModelStreamInferResponses."""
         with Visit(self._service, request.model_name, caller):
             self._label(request, caller)
-            if self._passes_through(request):
+            if self._passes_through(request, raw):
                 async with aclosing(
                     self._service.passthrough.stream(request, raw, caller)
                 ) as relayed:
@@ -58,14 +60,16 @@ class Inference:
             )
             self._service.label(caller, *named)
 
-    def _passes_through(self, request: Message) -> bool:
+    def _passes_through(self, request: Message, raw: bytes) -> bool:
         name = request.model_name
         if name in self._service.catalog.encoders or self._service.catalog.is_routed(name):
             return False
         # An LLM that takes text still takes token ids.
         if not self._service.catalog.takes_text(name):
             return True
-        return any(tensor.name == "input_lengths" for tensor in request.inputs)
+        return b"input_lengths" in raw and any(
+            each.name == "input_lengths" for each in request.inputs
+        )
 
     def _responses(
         self, request: Message, caller: Caller, *, stream: bool
@@ -98,9 +102,7 @@ class Inference:
         async with aclosing(self._service.dispatcher.generate(route, asked, caller)) as events:
             async for event in events:
                 if event.finish:
-                    last = _response(
-                        request, text.write_event(event), final=not empty_final, route=route
-                    )
+                    last = _last_response(request, event, route, final=not empty_final)
                     if event.finish.estimated:
                         last.infer_response.parameters["token_counts_estimated"].bool_param = True
                     yield last
@@ -133,12 +135,36 @@ def error_response(request: Message, error: RequestError) -> bytes:
 
 
 def _check_outputs(request: Message, known: Iterable[str]) -> None:
-    for output in request.outputs:
+    for output in request.outputs[:]:
         if output.name not in known:
             hint = suggest(output.name, known)
             raise InvalidRequest(f"there is no output {quote(output.name)}; {hint}")
         if "shared_memory_region" in output.parameters or "classification" in output.parameters:
             raise InvalidRequest(f"{output.name} takes no shared memory and no classification")
+
+
+def _last_response(request: Message, event: TextEvent, route: Route, *, final: bool) -> Message:
+    """Answers differ only in id and data. The rest is quicker to parse than to build."""
+    finish = event.finish
+    if request.outputs or finish is None:
+        return _response(request, text.write_event(event), final=final, route=route)
+    frame = _last_frame(request.model_name, route.model, route.intent_name, final)
+    message = service_pb2.ModelStreamInferResponse.FromString(frame)
+    response = message.infer_response
+    response.id = request.id
+    texts = map(wire.pack_bytes, (event.text.encode(), finish.reason.encode()))
+    counts = (each.to_bytes(4, "little") for each in (finish.input_tokens, finish.output_tokens))
+    response.raw_output_contents.extend((*texts, *counts))
+    return message
+
+
+@functools.lru_cache(maxsize=1024)
+def _last_frame(name: str, model: str, intent: str | None, final: bool) -> bytes:
+    tensors = text.write_event(TextEvent("", Finish("stop", 0, 0)))
+    request = service_pb2.ModelInferRequest(model_name=name)
+    message = _response(request, tensors, final=final, route=Route(model, intent))
+    del message.infer_response.raw_output_contents[:]
+    return bytes(message.SerializeToString())
 
 
 def _response(
@@ -153,6 +179,6 @@ def _response(
     if route and route.intent_name:
         response.parameters["intent"].string_param = route.intent_name
         response.parameters["routed_model"].string_param = route.model
-    wanted = {output.name for output in request.outputs}
+    wanted = {output.name for output in request.outputs[:]}
     wire.write_outputs(response, (each for each in tensors if not wanted or each.name in wanted))
     return message

@@ -188,10 +188,7 @@ class _GrpcCall:
         try:
             raw = await self._call.read()
         except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
-            failure = self._failure(error)
-            if self._whole and isinstance(failure, RequestError):
-                return None
-            raise failure from None
+            raise self._failure(error) from None
         if raw is grpc.aio.EOF:
             return None
         message = service_pb2.ModelStreamInferResponse.FromString(raw)
@@ -228,12 +225,19 @@ class StreamCall(_GrpcCall):
 class TokenCall(_GrpcCall):
     __slots__ = ()
 
+    def abandon(self, reason: str = "") -> None:
+        """A call that has given its final response is about to end, which we need not wait for."""
+        if self._whole:
+            self._call.add_done_callback(lambda _: _GrpcCall.abandon(self))
+        else:
+            super().abandon(reason)
+
     async def read(self) -> Sequence[int] | None:
-        while piece := await self._next():
+        while not self._whole:
+            if (piece := await self._next()) is None:
+                raise Lost("the replica ended the answer before it was whole")
             self._whole = wire.flag(piece[1], wire.FINAL_RESPONSE)
             if new_tokens := wire.read_tokens(piece[1]):
                 self.tokens += len(new_tokens)
                 return new_tokens
-        if not self._whole:
-            raise Lost("the replica ended the answer before it was whole")
         return None

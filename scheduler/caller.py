@@ -36,15 +36,8 @@ class Caller:
             self.grant.charge(tokens)
 
     def job(self, prompt_tokens: int, *, streams: bool) -> Job:
-        return Job(
-            self.arrived_s,
-            prompt_tokens,
-            streams=streams,
-            tenant=self.tenant,
-            priority=self.priority or "interactive",
-            deadline_s=self.deadline_s,
-            session=self.session,
-            inside_only=self.inside_only,
-            pool=self.pool,
-            purpose=self.purpose,
-        )
+        job = Job(self.arrived_s, prompt_tokens, streams=streams, deadline_s=self.deadline_s)
+        job.tenant, job.priority = self.tenant, self.priority or "interactive"
+        job.session, job.inside_only = self.session, self.inside_only
+        job.pool, job.purpose = self.pool, self.purpose
+        return job

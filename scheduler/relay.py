@@ -46,9 +46,9 @@ class _Attempt(Generic[Piece]):
         host.replica.calls[self.call] = host.name
 
     def close(self, *, whole: bool = False) -> None:
-        self.host.replica.calls.pop(self.call, None)
-        self.lease.release(time.monotonic(), self.call.tokens if whole else None)
-        self.call.abandon()
+        if self.host.replica.calls.pop(self.call, None):
+            self.lease.release(time.monotonic(), self.call.tokens if whole else None)
+            self.call.abandon()
 
 
 class Relay(Generic[Piece]):

@@ -122,7 +122,7 @@ def _vendor_usd(requests: Sequence[Request], input_usd: float, output_usd: float
 
 
 def _label(option: Option) -> str:
-    return f"{option.precision or option.profile}, TP {option.tensor_parallel}"
+    return f"{option.precision or option.profile}:tp{option.tensor_parallel}"
 
 
 def _table(options: Sequence[Option]) -> Rows:
@@ -137,7 +137,7 @@ def _table(options: Sequence[Option]) -> Rows:
     for option in options:
         values = ((getattr(option, key), form) for key, form in columns.values())
         cells = ("-" if value is None else format(value, form) for value, form in values)
-        rows.append([_label(option) + " *" * option.is_estimate, *cells])
+        rows.append([_label(option) + "*" * option.is_estimate, *cells])
     return rows
 
 

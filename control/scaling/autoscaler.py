@@ -52,7 +52,7 @@ class Autoscaler:
         self._seen_since_s = min(self._seen_since_s, now_s)
         _remember(self._needs, now_s, need, _TREND_S)
 
-        level, rise = self._level(now_s), self._rise_per_s(now_s) * size.startup_s
+        level, rise = self._level(settings, now_s), self._rise_per_s(now_s) * size.startup_s
         wish = math.ceil(level + rise - 1e-9) + settings.spare
         wish = min(max(wish, settings.min), settings.max)
         _remember(self._wishes, now_s, wish, settings.down_after_s)
@@ -67,10 +67,10 @@ class Autoscaler:
             f"{reason}; no more than {most} for {settings.down_after_s:.0f} s",
         )
 
-    def _level(self, now_s: float) -> float:
+    def _level(self, settings: Autoscale, now_s: float) -> float:
         quick, steady = (
             fmean(need for at_s, need in self._needs if now_s - at_s < window_s)
-            for window_s in (_QUICK_S, _STEADY_S)
+            for window_s in (_QUICK_S, min(_STEADY_S, settings.down_after_s))
         )
         return quick if quick > steady * _SURGE else steady
 

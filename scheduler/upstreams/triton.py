@@ -24,8 +24,9 @@ from headrace.scheduler.tls import channel_credentials, tls_from_environment
 from headrace.scheduler.wire import Message
 
 _QUERY_TIMEOUT_S = 5.0
-# A deadline costs gRPC ten times what a timer of ours does, so only a near one is sent on.
+# A deadline costs gRPC a tenth of a call, so only a near one is sent on. We watch the others.
 _SENT_DEADLINE_S = 300.0
+_SWEEP_PERIOD_S = 1.0
 _settings_of = operator.attrgetter(*(each.name for each in fields(TokenRequest)[1:]))
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -58,6 +59,9 @@ class TritonUpstream:
         self._headers = grpc.aio.Metadata(
             wire.ERRORS_AS_STATUS, *([("authorization", f"Bearer {key}")] if key else [])
         )
+        self.watched: dict[_GrpcCall, float] = {}
+        """Calls that have a far deadline."""
+        self._is_sweeping = False
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._infer: Message = self._channel.unary_unary(f"/{wire.SERVICE}/ModelInfer")
         # One call for each request, since cancelling a stream cancels everything on it. To the
@@ -132,6 +136,19 @@ class TritonUpstream:
             return Lost("the replica is unreachable", reached="failed to connect" not in details)
         return RequestError(code, details or code.name)
 
+    def watch(self, call: "_GrpcCall", deadline_s: float) -> None:
+        self.watched[call] = deadline_s
+        if not self._is_sweeping:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        now_s = time.monotonic()
+        for call in [call for call, deadline_s in self.watched.items() if deadline_s <= now_s]:
+            call.end(RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed"))
+        self._is_sweeping = bool(self.watched)
+        if self._is_sweeping:
+            asyncio.get_running_loop().call_later(_SWEEP_PERIOD_S, self._sweep)
+
     async def _query(self, method: str, request: Message) -> Message:
         try:
             return await getattr(self._stub, method)(request, timeout=_QUERY_TIMEOUT_S)
@@ -148,7 +165,7 @@ def _serialized_settings(settings: tuple[Any, ...]) -> bytes:
 
 
 class _GrpcCall:
-    __slots__ = ("_call", "_ending", "_timer", "_upstream", "_whole", "tokens")
+    __slots__ = ("_call", "_ending", "_upstream", "_whole", "tokens")
 
     def __init__(
         self, upstream: TritonUpstream, method: Any, request: bytes, deadline_s: float, headers: Any
@@ -157,22 +174,21 @@ class _GrpcCall:
         self._upstream = upstream
         self._whole = False
         self._ending: RequestError | None = None
-        self._timer = None
         if (timeout_s := deadline_s - time.monotonic()) < _SENT_DEADLINE_S:
             self._call = method(request, timeout=timeout_s, metadata=headers)
         else:
             self._call = method(request, metadata=headers)
-            self._timer = asyncio.get_running_loop().call_later(timeout_s, self._expire)
+            upstream.watch(self, deadline_s)
 
     def abandon(self, reason: str = "") -> None:
-        if self._timer:
-            self._timer.cancel()
-        if not self._call.done():
-            self._ending = Lost(reason or "the call was ended")
-            self._call.cancel()
+        if self._call.done():
+            self._upstream.watched.pop(self, None)
+        else:
+            self.end(Lost(reason or "the call was ended"))
 
-    def _expire(self) -> None:
-        self._ending = RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed")
+    def end(self, why: RequestError) -> None:
+        self._upstream.watched.pop(self, None)
+        self._ending = why
         self._call.cancel()
 
     def _failure(self, error: BaseException) -> BaseException:
@@ -207,6 +223,8 @@ class UnaryCall(_GrpcCall):
             response: bytes = await self._call
         except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
             raise self._failure(error) from None
+        finally:
+            self._upstream.watched.pop(self, None)
         self._whole = True
         return response
 

@@ -108,6 +108,7 @@ def test_full_disk_stops_the_build(tmp_path, monkeypatch):
     ("name", "held"),
     [
         ("grammar", [["corrector"]]),
+        ("cluster", [["chat"], ["chat"]]),
         ("search", [["llama-8b"], ["llama-70b"], ["llama-405b"], ["embed", "classifier"]]),
     ],
 )

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -127,15 +128,24 @@ def test_checkpoint_with_damaged_scales_fails_the_gate_and_is_not_published(
     assert Store(tmp_path / "config.build").pools() == []
 
 
-async def test_launch_serves_in_the_foreground_until_sigterm(folder, first):
+async def test_launch_waits_for_its_build_and_serves_until_sigterm(folder, first):
     with socket.socket() as one, socket.socket() as two, socket.socket() as three:
         http, grpc, metrics = (
             each.bind(("127.0.0.1", 0)) or each.getsockname()[1] for each in (one, two, three)
         )
     ports = [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
-    command = [HEADRACE, "repository", "launch", first["folder"], *ports]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    warm = ["--wait", "--ready-file", ready := folder / "ready", "-c", folder / "config.yaml"]
+    command = [HEADRACE, "repository", "launch", *warm, *ports]
+    (folder / "config.yaml").write_text(json.dumps(config(quantization={}, max_batch_size=3)))
+    with (
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
+        ExitStack() as cleanup,
+    ):
+        cleanup.callback(process.kill)
+        assert "Waiting for the pool local to be built" in process.stderr.readline()
+        built(folder, config(quantization={}, max_batch_size=3), "--no-probe")
         assert any("Started Metrics Service" in line for line in process.stderr)
+        await until(ready.exists, 60)
         (baseline,) = folder.glob("config.build/cache/baseline-*/scores.npz")
         options = ["--baseline", baseline, "--texts", folder / "texts.txt", "--json"]
         result = headrace("eval", SMALL, "--served", f"127.0.0.1:{grpc}", "-m", "small", *options)

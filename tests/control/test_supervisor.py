@@ -1,5 +1,6 @@
 """The life and death of real Triton replicas, which hold only the embedder, to start quickly."""
 
+import asyncio
 import os
 import signal
 from pathlib import Path
@@ -14,7 +15,7 @@ from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Config
 from headrace.core.contracts.encoders import write_texts
 from headrace.core.errors import SetupError
-from support.client import Client, tensor_request
+from support.client import Client, fetch, metric, tensor_request
 from support.models import ENCODER
 from support.served import ANY_PORTS, headrace, serving
 from support.waiting import until
@@ -86,3 +87,32 @@ def test_replicas_get_their_own_gpus_or_a_share_of_one(gpus, expected):
     assert [
         (each["CUDA_VISIBLE_DEVICES"], float(each["HEADRACE_GPU_MEMORY_SHARE"])) for each in given
     ] == expected
+
+
+async def test_replica_is_added_under_load_and_removed_afterwards(tmp_path):
+    pool = {"replicas": 1, "autoscale": {"concurrency": 3, "max": 2, "down_after_s": 3}}
+    config = {"embedders": {"embed": {"source": ENCODER, "pools": {"local": pool}}}}
+    with serving(tmp_path, config=config) as served:
+        client, busy = Client(served.grpc), True
+
+        async def use():
+            while busy:
+                await client.infer(tensor_request("embed", write_texts(["some text " * 50])))
+
+        async def sent():
+            replicas = (await fetch(served.http, "/status"))[1]["replicas"]
+            return [each["models"]["embed"]["requests"] for each in replicas]
+
+        async def both_work():
+            return len(counts := await sent()) == 2 and all(counts)
+
+        async with asyncio.TaskGroup() as users:
+            for _ in range(8):
+                users.create_task(use())
+            await until(both_work, 90)
+            busy = False
+        assert await metric(served.metrics, "headrace_demand", model="embed", pool="local") > 0
+        await until(lambda: len(served.processes("tritonserver")) == 1, 60)
+        assert len(await sent()) == 1
+        assert "scaling local from 2 to 1: demand needs" in served.log
+        await client.channel.close()

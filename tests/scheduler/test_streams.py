@@ -2,10 +2,12 @@
 
 import asyncio
 
+import aiohttp
 import grpc
 import pytest
 
 from headrace.core.contracts.tensors import Tensor
+from headrace.scheduler.upstreams import triton
 from support.client import tensor_request, text_request
 from support.fake_triton import EchoLlm, Failure, Model
 from support.waiting import until
@@ -81,6 +83,32 @@ async def test_clients_deadline_reaches_the_replica(gateway, replicas):
     await gateway.client.infer(text_request("small", "hi"), timeout=77)
     (call,) = [call for replica in replicas for call in replica.calls]
     assert 40 < call.remaining_s < 78  # the gateway's own limit is 600
+
+
+async def test_far_deadline_is_kept_by_the_gateway(rig, replicas, monkeypatch):
+    monkeypatch.setattr(triton, "_SENT_DEADLINE_S", 0)
+    gateway = await rig.serve(replicas[:1], gateway={"request_timeout_s": 0.1})
+    replicas[0].models["small"].gate.clear()
+    assert (await gateway.client.refusal(text_request("small", "hi")))[0] == "DEADLINE_EXCEEDED"
+    await until(lambda: replicas[0].calls[0].cancelled)
+    assert replicas[0].calls[0].remaining_s is None
+
+
+async def test_old_connections_are_replaced_with_no_failure(rig, replicas):
+    gateway = await rig.serve(replicas[:1], gateway={"max_connection_age_s": 1})
+    replicas[0].models["small"].gate.clear()
+    held = asyncio.create_task(gateway.client.stream(text_request("small", "hi")))
+    async with aiohttp.ClientSession() as session:
+
+        async def is_told_to_close():
+            async with session.get(f"http://{gateway.endpoints.http}/v1/models") as reply:
+                return reply.headers.get("Connection") == "close"
+
+        assert not await is_told_to_close()
+        await until(is_told_to_close)
+    await until(lambda: gateway.client.channel.get_state() is grpc.ChannelConnectivity.IDLE)
+    replicas[0].models["small"].gate.set()
+    assert (await held)[0].text == "hi"
 
 
 async def test_request_without_a_deadline_gets_the_gateways(rig, replicas):

@@ -21,7 +21,7 @@ define install
 	@touch $@
 endef
 
-.PHONY: demo story serve test test-plain test-alerts lint format repository benchmark constraints clean
+.PHONY: demo story serve test test-plain test-alerts test-benchmark lint format repository benchmark constraints clean
 
 demo: $(VENV)/.local
 	@$(BIN)/headrace demo
@@ -43,6 +43,10 @@ test-plain: .venv-plain/.installed
 test-alerts:
 	promtool test rules tests/deploy/alerts.test.yaml
 
+# The GPU's benchmark at a size for a CPU. It needs transformers 5, which the builders cannot take.
+test-benchmark: .venv-benchmark/.installed
+	.venv-benchmark/bin/python benchmarks/engine_capacity.py --small
+
 lint: $(VENV)/.dev .tree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -60,9 +64,10 @@ repository: $(VENV)/.local
 benchmark: .venv-benchmark/.installed
 	.venv-benchmark/bin/python benchmarks/engine_throughput.py $(ARGS)
 
-# Pin what is installed now. A build's local label, such as +cpu, is left to each machine.
+# Pin what is installed now. A build's local label, such as +cpu, is left to each machine, and so is
+# OpenAI's Triton, which a CUDA build of torch pins itself.
 constraints:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable --exclude triton | sed 's/+.*//' > constraints.txt
 
 clean:
 	rm -rf $(VENV) .venv-* .tree build *.egg-info
@@ -77,7 +82,8 @@ $(VENV)/.dev: pyproject.toml constraints.txt
 	$(call install,.venv-plain,-e . 'tokenizers>=1' openai pytest pytest-asyncio pytest-timeout trustme)
 
 .venv-benchmark/.installed: pyproject.toml constraints.txt
-	$(call install,.venv-benchmark,-e . $$(grep '^torch==' constraints.txt) transformers==5.27.1 psutil)
+	$(call install,.venv-benchmark,-e . $$(grep -E '^(numpy|torch)==' constraints.txt) \
+		'triton<3.8' transformers==5.27.1 psutil)
 
 # mypy and import-linter need the packages under a real headrace/ folder.
 .tree:

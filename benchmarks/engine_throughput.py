@@ -24,7 +24,8 @@ import transformers
 from headrace.core.config.schema import Checkpoint
 from headrace.core.hub import fetch_llm
 from headrace.core.requests import TokenRequest
-from headrace.runtime.engine.loading import EngineOptions, load_engine
+from headrace.runtime.engine.loading import load_engine
+from headrace.runtime.engine.options import EngineOptions
 
 Prompts = list[list[int]]
 Generate = Callable[[Prompts], Prompts]

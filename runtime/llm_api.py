@@ -85,6 +85,7 @@ class LlmApiEngine:
         self._llm = self._library.LLM(**llm_arguments(folder, settings), **extra)
         self._context_tokens = settings.context_tokens
         self._vocab_size = Architecture.read(folder).vocab_size
+        self._steps = 0
         self._results: dict[Sequence, Any] = {}
         self._arrived: queue.SimpleQueue[Progress] = queue.SimpleQueue()
         self._stats = EngineStats(0, 0, 0, settings.max_batch_size, 0, 0, 0, 0)
@@ -111,6 +112,7 @@ class LlmApiEngine:
         with suppress(queue.Empty):
             arrived.append(self._arrived.get(timeout=_STEP_S))
             arrived += [self._arrived.get() for _ in range(self._arrived.qsize())]
+        self._steps += bool(arrived)
         # Lazily, since one result may end the answer that the next belongs to.
         return [self._apply(each) for each in arrived if each.sequence in self._results]
 
@@ -120,7 +122,11 @@ class LlmApiEngine:
         running = min(active, self._stats.max_batch_size)
         free_blocks = self._stats.free_blocks if active else self._stats.blocks
         return replace(
-            self._stats, running=running, waiting=active - running, free_blocks=free_blocks
+            self._stats,
+            running=running,
+            waiting=active - running,
+            free_blocks=free_blocks,
+            steps=self._steps,
         )
 
     def close(self) -> None:

@@ -34,7 +34,9 @@ class LlmText(Checkpoint):
 
 
 class LlmSettings(LlmText, EngineLimits):
-    pass
+    speculation: bool = False
+    kernels: bool | None = None
+    token_group_ms: float = 25
 
 
 class LlmApiSettings(Checkpoint, EngineLimits):

@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -6,6 +7,9 @@ from headrace.core.config.schema import Checkpoint
 from headrace.core.hub import fetch_text_files
 from headrace.core.text.codec import TextCodec
 from support.models import SMALL
+
+# Before anything imports torch or OpenAI's Triton: the tests compute on the CPU on any machine.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 @pytest.fixture(scope="session")

@@ -80,7 +80,8 @@ class Evaluation:
 
 
 def _generate_here(folder: Path, requests: list[TokenRequest]) -> list[list[int]]:
-    from headrace.runtime.engine.loading import EngineOptions, load_engine
+    from headrace.runtime.engine.loading import load_engine
+    from headrace.runtime.engine.options import EngineOptions
 
     longest = max(len(each.prompt) + each.max_tokens for each in requests)
     context_tokens = min(longest, Architecture.read(folder).context_tokens)

@@ -17,7 +17,7 @@ from headrace.builders.quality.scores import TOP_TOKENS, Scores, Windows
 from headrace.core.checkpoint import Architecture
 from headrace.runtime.engine import rotary
 from headrace.runtime.engine.loading import open_weights
-from headrace.runtime.engine.model import Attention, Head, Mlp, load_block
+from headrace.runtime.engine.model import Attention, Head, Mlp, PlainContext, load_block
 
 Block = Attention | Mlp
 States = list[Tensor]
@@ -26,7 +26,7 @@ _GROUP_TOKENS = 4096
 _HEAD_TOKENS = 512
 
 
-class _Group:
+class _Group(PlainContext):
     """Whole windows that are computed together, less each one's last token."""
 
     def __init__(self, windows: Windows, frequencies: Tensor, dtype: torch.dtype) -> None:
@@ -34,7 +34,7 @@ class _Group:
         self.tokens = torch.tensor([t for each in windows for t in each[:-1]], device=device)
         self._lengths = [len(each) - 1 for each in windows]
         positions = torch.cat([torch.arange(length, device=device) for length in self._lengths])
-        self.rotate = rotary.Rotation(positions, frequencies, dtype)
+        self.rotation = rotary.Rotation(positions, frequencies, dtype)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         by_head = (each.transpose(0, 1)[None] for each in (queries, keys, values))
@@ -79,7 +79,7 @@ class Scorer:
     @torch.inference_mode()
     def through(self, block: Block, states: States) -> States:
         pairs = zip(states, self._groups, strict=True)
-        return [block(hidden, group, group.rotate) for hidden, group in pairs]
+        return [block(hidden, group) for hidden, group in pairs]
 
     @torch.inference_mode()
     def read_out(self, head: Head, states: States, baseline: Scores | None) -> Scores:
@@ -106,7 +106,7 @@ class Scorer:
 def _log_probabilities(head: Head, states: States) -> Iterator[tuple[slice, Tensor]]:
     start = 0
     for hidden in torch.split(torch.cat(states), _HEAD_TOKENS):
-        yield slice(start, start + len(hidden)), head(hidden).log_softmax(dim=-1).cpu()
+        yield slice(start, start + len(hidden)), head(hidden).float().log_softmax(dim=-1).cpu()
         start += len(hidden)
 
 

@@ -68,7 +68,9 @@ def ensemble() -> ModelConfig:
 
 def _llm(name: str, model: Llm, kind: type[Section]) -> ModelConfig:
     given = model.model_dump() | model.engine.model_dump()
-    settings = kind(**{key: given[key] for key in kind.model_fields})
+    if model.slo and model.slo.tpot_ms:
+        given["token_group_ms"] = model.slo.tpot_ms
+    settings = kind(**{key: given[key] for key in kind.model_fields if key in given})
     config = declare(name, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
     return _in_python(config, to_parameters(settings))
 

@@ -27,7 +27,7 @@ class Quantization(Section):
 class EngineLimits(Section):
     """A runtime chooses those left unset to suit its device."""
 
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    dtype: Literal["float32", "bfloat16", "float16", "float8"] | None = None
     max_batch_size: PositiveInt = 256
     max_batch_tokens: PositiveInt | None = None
     max_queue_size: PositiveInt = 4096
@@ -41,6 +41,7 @@ class EngineSettings(EngineLimits):
     tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1
     speculation: bool = False
+    kernels: bool | None = None
 
     @property
     def ranks(self) -> int:
@@ -52,13 +53,14 @@ class EngineSettings(EngineLimits):
 
     @model_validator(mode="after")
     def _runtime_can_do_it(self) -> Self:
-        if self.runtime == "torch" and (self.ranks > 1 or self.speculation):
-            problem = (
-                "torch has no parallelism or speculation; use tensorrt-llm or tensorrt-llm-api"
-            )
+        if self.runtime == "torch" and self.ranks > 1:
+            problem = "torch has no parallelism; use tensorrt-llm or tensorrt-llm-api"
             raise WrongKey("runtime", problem=problem)
-        if self.runtime != "torch" and self.dtype:
-            raise WrongKey("dtype", problem="only the torch runtime takes it; remove it")
+        for key in ("dtype", "kernels"):
+            if self.runtime != "torch" and getattr(self, key) is not None:
+                raise WrongKey(key, problem="only the torch runtime takes it; remove it")
+        if self.dtype == "float8" and self.quantization:
+            raise WrongKey("dtype", problem="`quantization` gives FP8 already; remove one of them")
         return self
 
 

@@ -37,28 +37,29 @@ class BlockPool:
         """Give a new sequence blocks for all of its tokens, or none at all."""
         cached = self._cached_prefix(sequence)
         already_held = sum(1 for block in cached if self._holders[block])
-        if blocks_for(len(sequence.tokens)) - already_held > self.free:
+        length = len(sequence.tokens) + sequence.pending
+        if blocks_for(length) - already_held > self.free:
             return False
         for block in cached:
             self._idle.pop(block, None)
             self._holders[block] += 1
         self.reused += len(cached)
-        sequence.blocks = cached
+        sequence.blocks, sequence.named = array("i", cached), len(cached)
         sequence.computed = len(cached) * BLOCK_TOKENS
-        return self.grow(sequence)
+        return self.grow(sequence, length)
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Make room for the tokens that a sequence has gained, if there is any."""
-        needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Make room for so many tokens in all, if there is any."""
+        needed = blocks_for(length) - len(sequence.blocks)
         if needed > self.free:
             return False
-        sequence.blocks += [self._take() for _ in range(needed)]
+        sequence.blocks.extend(self._take() for _ in range(needed))
         return True
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Record that the cache now holds `computed` tokens, and name the blocks they filled."""
-        filled = range(sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS)
-        sequence.computed = computed
+    def name_blocks(self, sequence: Sequence) -> None:
+        """Those that are full of tokens that are computed, and known."""
+        full = min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS
+        filled, sequence.named = range(sequence.named, full), full
         for index in filled if self._prefix_reuse else ():
             digest = _digest(sequence, index)
             if digest not in self._block_of:
@@ -75,8 +76,8 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._blank.append(block)
-        sequence.blocks = []
-        sequence.computed = 0
+        sequence.blocks = array("i")
+        sequence.computed = sequence.named = 0
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         # The last token is always computed: its logits are not cached.

@@ -9,7 +9,7 @@ from headrace.core.requests import TokenRequest
 from headrace.runtime.engine.sequence import Sequence
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Progress:
     """What one step added to one answer."""
 
@@ -29,6 +29,9 @@ class EngineStats:
     free_blocks: int
     reused_blocks: int
     block_tokens: int
+    steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class TokenEngine(Protocol):
@@ -55,20 +58,24 @@ def new_sequence(request: TokenRequest, context_tokens: int, vocab_size: int) ->
             f"context holds {context_tokens}, answer included"
         )
     words = request.stop_sequences + request.banned_sequences
-    for token in itertools.chain(request.prompt, [request.end_id or 0], *words):
+    ids = [*request.prompt, request.end_id or 0, *itertools.chain(*words)]
+    for token in (min(ids), max(ids)):
         if not 0 <= token < vocab_size:
             raise InvalidRequest(f"token id {token} is outside the vocabulary of {vocab_size}")
-    return Sequence(replace(request, max_tokens=min(request.max_tokens, room)))
+    return Sequence(request if request.max_tokens <= room else replace(request, max_tokens=room))
 
 
 def extend(sequence: Sequence, tokens: list[int]) -> Progress:
     """Add tokens to an answer, as far as its end."""
-    request = sequence.request
-    for index, token in enumerate(tokens):
+    request, known = sequence.request, sequence.tokens
+    before = len(known)
+    for token in tokens:
         if token == request.end_id:
-            return Progress(sequence, tokens[:index], finished=True)
-        sequence.tokens.append(token)
-        stopped = any(map(sequence.ends_with, request.stop_sequences))
-        if stopped or sequence.output_length >= request.max_tokens:
-            return Progress(sequence, tokens[: index + 1], finished=True)
-    return Progress(sequence, tokens, finished=False)
+            return Progress(sequence, known[before:], True)
+        known.append(token)
+        if len(known) >= sequence.limit:
+            return Progress(sequence, known[before:], True)
+        for stop in request.stop_sequences:
+            if token == stop[-1] and sequence.ends_with(stop):
+                return Progress(sequence, known[before:], True)
+    return Progress(sequence, tokens, False)

@@ -1,56 +1,71 @@
 """Fitting a checkpoint to this machine: the device, the precision and the size of the cache."""
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from headrace.core.checkpoint import Architecture
 from headrace.core.errors import SetupError
-from headrace.runtime.engine.attention import cache_shape
-from headrace.runtime.engine.engine import Engine
+from headrace.runtime.engine.attention import PlainRunner, cache_shape
+from headrace.runtime.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from headrace.runtime.engine.check import check_runner
+from headrace.runtime.engine.engine import Engine, Runner
 from headrace.runtime.engine.model import Model
+from headrace.runtime.engine.options import EngineOptions
+from headrace.runtime.engine.scheduler import Scheduler
 from headrace.runtime.engine.weights import Weights
 
 _CPU_CACHE_BYTES = 1 << 30
 _GPU_CACHE_SHARE = 0.8  # of what the weights leave; the rest is for a step's own tensors
 # A step is also the longest that a running stream waits for its next token.
 _BATCH_TOKENS = {"cpu": 256, "cuda": 2048}
+_KERNELS_FROM = (8, 0)
+_FP8_CORES_FROM = (8, 9)
 
 
-@dataclass(frozen=True, slots=True)
-class EngineOptions:
-    """The limits left as None are chosen to suit the device."""
-
-    dtype: str | None = None
-    context_tokens: int | None = None
-    max_batch_size: int = 256
-    max_batch_tokens: int | None = None
-    kv_cache_tokens: int | None = None
-    prefix_reuse: bool = True
-    gpu_memory_share: float = 1.0
-
-
+@torch.inference_mode()
 def load_engine(folder: Path, options: EngineOptions) -> Engine:
-    architecture = Architecture.read(folder)
-    model = Model(open_weights(folder, options.dtype), architecture)
+    architecture, on_gpu = Architecture.read(folder), torch.cuda.is_available()
+    capability = torch.cuda.get_device_capability() if on_gpu else (0, 0)
+    kernels = capability >= _KERNELS_FROM if options.kernels is None else options.kernels
+    scaled = kernels and (not on_gpu or capability >= _FP8_CORES_FROM)
+    model = Model(open_weights(folder, options.dtype, scaled=scaled), architecture)
+
     limits = (architecture.context_tokens, options.context_tokens, options.kv_cache_tokens)
     context_tokens = min(limit for limit in limits if limit)
+    blocks = blocks_for(options.kv_cache_tokens or _cache_tokens(model, context_tokens, options))
+    cache = torch.empty(
+        cache_shape(architecture, blocks * BLOCK_TOKENS), dtype=model.dtype, device=model.device
+    )
+    pool = BlockPool(blocks, prefix_reuse=options.prefix_reuse)
+    step_tokens = options.max_batch_tokens or _BATCH_TOKENS[model.device.type]
+    scheduler = Scheduler(pool, options.max_batch_size, step_tokens)
+
+    runner: Runner = PlainRunner(model, cache)
+    if kernels:
+        from headrace.runtime.engine.fast.runner import FastRunner
+
+        sequences, graphs = scheduler.max_batch_size, on_gpu and options.graphs is not False
+        fast = FastRunner(model, cache, context_tokens, sequences, step_tokens, graphs=graphs)
+        check_runner(fast, runner, model, sequences, min(context_tokens, step_tokens))
+        runner = fast
     return Engine(
         model,
+        runner,
+        pool,
+        scheduler,
         context_tokens=context_tokens,
-        cache_tokens=options.kv_cache_tokens or _cache_tokens(model, context_tokens, options),
-        max_batch_size=options.max_batch_size,
-        max_batch_tokens=options.max_batch_tokens or _BATCH_TOKENS[model.device.type],
-        prefix_reuse=options.prefix_reuse,
+        overlap=on_gpu if options.overlap is None else options.overlap,
+        speculation=options.speculation,
     )
 
 
-def open_weights(folder: Path, dtype: str | None = None) -> Weights:
+def open_weights(folder: Path, dtype: str | None = None, *, scaled: bool = False) -> Weights:
     Architecture.read(folder).require_readable_weights()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return Weights(folder, device, getattr(torch, dtype) if dtype else _best_dtype(device))
+    chosen = _best_dtype(device) if dtype in (None, "float8") else getattr(torch, str(dtype))
+    return Weights(folder, device, chosen, quantizes=dtype == "float8", scaled=scaled)
 
 
 def _best_dtype(device: torch.device) -> torch.dtype:

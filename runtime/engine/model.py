@@ -1,32 +1,64 @@
 """The decoder of Llama, Qwen2 (which adds biases) and Qwen3 (which normalizes each head)."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from headrace.core.checkpoint import Architecture
 from headrace.runtime.engine import rotary
-from headrace.runtime.engine.attention import Batch
 from headrace.runtime.engine.fp8 import to_fp8
+from headrace.runtime.engine.linear import Linear
 from headrace.runtime.engine.weights import Weights
 
-Norm = Callable[[Tensor], Tensor]
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor
+    epsilon: float
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return rms_norm(rows, [len(self.weight)], self.weight, self.epsilon)
 
 
 class Context(Protocol):
-    """What a token may look back at: the paged cache, or the rest of a text being scored."""
+    """One step's operations, and what its tokens may look back at."""
 
-    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor: ...
+    def product(self, linear: Linear, rows: Tensor) -> Tensor: ...
+
+    def normed_product(self, linear: Linear, rows: Tensor, norm: Norm) -> Tensor: ...
+
+    def gated_product(self, linear: Linear, rows: Tensor) -> Tensor: ...
+
+    def rotate(self, heads: Tensor) -> None:
+        """In place, unless `attend` will do it."""
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Each is [tokens, heads, head size]."""
+
+
+class PlainContext:
+    """A subclass adds `attend`."""
+
+    rotation: rotary.Rotation
+
+    def product(self, linear: Linear, rows: Tensor) -> Tensor:
+        return linear(rows)
+
+    def normed_product(self, linear: Linear, rows: Tensor, norm: Norm) -> Tensor:
+        return linear(norm(rows))
+
+    def gated_product(self, linear: Linear, rows: Tensor) -> Tensor:
+        gate, up = rows.chunk(2, dim=-1)
+        return linear(silu(gate).mul_(up))
+
+    def rotate(self, heads: Tensor) -> None:
+        self.rotation(heads)
 
 
 def _norm(weights: Weights, module: str, architecture: Architecture) -> Norm:
-    weight = weights.vector(f"{module}.weight")
-    epsilon = architecture.norm_epsilon
-    return partial(rms_norm, normalized_shape=list(weight.shape), weight=weight, eps=epsilon)
+    return Norm(weights.vector(f"{module}.weight"), architecture.norm_epsilon)
 
 
 class Attention:
@@ -44,15 +76,17 @@ class Attention:
         fp8 = architecture.fp8
         self._cache_scales = weights.cache_scales(block) if fp8 and fp8.kv_cache else []
 
-    def __call__(self, hidden: Tensor, context: Context, rotate: rotary.Rotation) -> Tensor:
-        heads = self._qkv(self._norm(hidden)).view(len(hidden), -1, self._head_size)
+    def __call__(self, hidden: Tensor, context: Context) -> Tensor:
+        heads = context.normed_product(self._qkv, hidden, self._norm)
+        heads = heads.view(len(hidden), -1, self._head_size)
         queries, keys, values = heads.split_with_sizes(self._head_counts, dim=1)
         for part, norm in zip((queries, keys), self._head_norms, strict=False):
             part.copy_(norm(part))
-        rotate(heads[:, : -values.shape[1]])
+        context.rotate(heads[:, : -values.shape[1]])
         for part, scale in zip((keys, values), self._cache_scales, strict=False):
             part.copy_(to_fp8(part, scale).float() * scale)
-        return hidden + self._output(context.attend(self._index, queries, keys, values))
+        attended = context.attend(self._index, queries, keys, values)
+        return hidden + context.product(self._output, attended)
 
 
 class Mlp:
@@ -62,9 +96,9 @@ class Mlp:
         self._gate_up = weights.linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")
         self._down = weights.linear(f"{layer}.mlp.down_proj")
 
-    def __call__(self, hidden: Tensor, context: Context, rotate: rotary.Rotation) -> Tensor:
-        gate, up = self._gate_up(self._norm(hidden)).chunk(2, dim=-1)
-        return hidden + self._down(silu(gate).mul_(up))
+    def __call__(self, hidden: Tensor, context: Context) -> Tensor:
+        gate_and_up = context.normed_product(self._gate_up, hidden, self._norm)
+        return hidden + context.gated_product(self._down, gate_and_up)
 
 
 def load_block(position: int, weights: Weights, architecture: Architecture) -> Attention | Mlp:
@@ -74,12 +108,12 @@ def load_block(position: int, weights: Weights, architecture: Architecture) -> A
 
 class Head:
     def __init__(self, weights: Weights, architecture: Architecture) -> None:
-        self._norm = _norm(weights, "model.norm", architecture)
+        self.norm = _norm(weights, "model.norm", architecture)
         tied = architecture.tied_embeddings
         self._product = weights.linear("model.embed_tokens" if tied else "lm_head")
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self._product(self._norm(hidden)).float()
+        return self._product(self.norm(hidden))
 
 
 class Model:
@@ -88,18 +122,15 @@ class Model:
         self.device = weights.device
         self.dtype = weights.dtype
         self._embeddings = weights.stored("model.embed_tokens.weight")
-        self._frequencies = rotary.frequencies(architecture).to(self.device)
+        self.frequencies = rotary.frequencies(architecture).to(self.device)
         positions = range(2 * architecture.layers)
         self._blocks = [load_block(position, weights, architecture) for position in positions]
-        self._head = Head(weights, architecture)
+        self.head = Head(weights, architecture)
+        self.is_fp8 = weights.has_fp8
 
-    @torch.inference_mode()
-    def __call__(self, batch: Batch) -> Tensor:
-        """Compute a batch, and give float32 logits for each chunk that samples."""
-        hidden = self._embeddings[batch.tokens].to(self.dtype)
-        rotate = rotary.Rotation(batch.positions, self._frequencies, self.dtype)
+    def __call__(self, tokens: Tensor, context: Context) -> Tensor:
+        """Each token's last state, from which `head` makes its logits."""
+        hidden = self._embeddings.index_select(0, tokens).to(self.dtype)
         for block in self._blocks:
-            hidden = block(hidden, batch, rotate)
-        if not len(batch.sampled_rows):
-            return hidden.new_empty((0, self.architecture.vocab_size), dtype=torch.float32)
-        return self._head(hidden[batch.sampled_rows])
+            hidden = block(hidden, context)
+        return hidden

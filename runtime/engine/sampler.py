@@ -1,27 +1,41 @@
-"""Choosing each sequence's next token.
+"""Choosing next tokens, on the device.
 
-A sequence draws from its own seeded source, once a token. Its answer therefore does not depend
-on what shares its batch, or on whether it was set aside and computed again.
+Each token of an answer has its own random number, from its sequence's seed. So an answer does not
+depend on what shares its batch, on whether it was computed twice, or on what was guessed.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from headrace.core.requests import Sampling
+from headrace.runtime.engine.layout import upload
 from headrace.runtime.engine.sequence import Sequence
 
+_DRAWN_AT_ONCE = 64  # each row is a vocabulary of 64-bit numbers, several times over
 
-@torch.inference_mode()
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
-    for row, sequence in zip(logits, sequences, strict=True):
-        _penalize(row, sequence)
-        if banned := _banned(sequence):
-            row[banned] = -torch.inf
-    tokens: list[int] = logits.argmax(dim=-1).tolist()
-    for index, sequence in enumerate(sequences):
-        sampling = sequence.request.sampling
-        if not sampling.greedy:
-            tokens[index] = _draw(logits[index], sampling, sequence.random.random())
+
+class Row(NamedTuple):
+    """A row of logits whose token is not simply the likeliest."""
+
+    at: int
+    sequence: Sequence
+    output_index: int
+
+
+def sample(logits: Tensor, rows: list[Row]) -> Tensor:
+    if any(row.sequence.reads_history for row in rows):
+        logits = logits.float()
+        for row in rows:
+            _penalize(logits[row.at], row.sequence)
+    if bans := [row.at * logits.shape[1] + token for row in rows for token in _banned(row)]:
+        logits.view(-1).index_fill_(0, upload(bans, logits.device), -torch.inf)
+    tokens = logits.argmax(dim=-1)
+    drawn = [row for row in rows if not row.sequence.request.sampling.greedy]
+    for start in range(0, len(drawn), _DRAWN_AT_ONCE):
+        some = drawn[start : start + _DRAWN_AT_ONCE]
+        where = upload([row.at for row in some], logits.device)
+        tokens[where] = _draw(logits[where], some)
     return tokens
 
 
@@ -29,31 +43,44 @@ def _penalize(logits: Tensor, sequence: Sequence) -> None:
     """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI."""
     sampling = sequence.request.sampling
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(sequence.tokens, device=logits.device)
+        seen = upload(sequence.tokens, logits.device)
         scores = logits[seen]
         logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
     if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.output_length:
-        counts = torch.tensor(sequence.output, device=logits.device).bincount(minlength=len(logits))
+        counts = upload(sequence.output, logits.device).bincount(minlength=len(logits))
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
 
 
-def _banned(sequence: Sequence) -> list[int]:
-    request = sequence.request
+def _banned(row: Row) -> list[int]:
+    request = row.sequence.request
     endings = list(request.banned_sequences)
-    if sequence.output_length < request.min_tokens:
+    if row.output_index < request.min_tokens:
         endings += [stop for stop in request.stop_sequences if len(stop) == 1]
         if request.end_id is not None:
             endings.append((request.end_id,))
-    return [ending[-1] for ending in endings if sequence.ends_with(ending[:-1])]
+    return [ending[-1] for ending in endings if row.sequence.ends_with(ending[:-1])]
 
 
-def _draw(logits: Tensor, sampling: Sampling, uniform: float) -> int:
+def _draw(logits: Tensor, rows: list[Row]) -> Tensor:
+    """From tokens in their own order, so that no row's answer depends on another's settings."""
+    size, samplings = logits.shape[1], [row.sequence.request.sampling for row in rows]
+    counts = [min(each.top_k or size, size) for each in samplings]
+    settings = [
+        (each.temperature, count, each.top_p, row.sequence.draw(row.output_index))
+        for each, count, row in zip(samplings, counts, rows, strict=True)
+    ]
+    table = upload(torch.tensor(settings, dtype=torch.float64), logits.device)
+    temperature, top_k, top_p, uniform = table.T[:, :, None]
     # Extreme penalties and tiny temperatures overflow float32, but not this.
-    scores = logits.nan_to_num().double() / sampling.temperature
-    order = None
-    if sampling.top_k or sampling.top_p < 1:
-        scores, order = scores.topk(min(sampling.top_k or len(scores), len(scores)))
-    cumulative = scores.softmax(dim=-1).cumsum(dim=-1)
-    last = min(int((cumulative < sampling.top_p * cumulative[-1]).sum()), len(scores) - 1)
-    index = min(int((cumulative <= uniform * cumulative[last]).sum()), last)
-    return index if order is None else int(order[index])
+    scores = logits.nan_to_num().double() / temperature
+    weights = (scores - scores.amax(dim=-1, keepdim=True)).exp()
+    cut = [n for n, each in zip(counts, samplings, strict=True) if n < size or each.top_p < 1]
+    if cut:
+        best = weights.topk(max(cut)).values
+        ranks = torch.arange(max(cut), device=logits.device)
+        sums = (best * (ranks < top_k)).cumsum(dim=-1)
+        last = (sums < top_p * sums[:, -1:]).sum(dim=-1, keepdim=True)
+        is_cut = (top_k < size) | (top_p < 1)
+        weights *= weights >= best.gather(1, last) * is_cut
+    sums = weights.cumsum(dim=-1)
+    return torch.searchsorted(sums, uniform * sums[:, -1:], right=True)[:, 0].clamp_(max=size - 1)

@@ -8,15 +8,18 @@ makes progress, provided that one sequence fits in the cache, which the engine e
 
 from collections import deque
 
-from headrace.runtime.engine.blocks import BlockPool
+from headrace.core.requests import Tokens
+from headrace.runtime.engine.blocks import BLOCK_TOKENS, BlockPool
 from headrace.runtime.engine.sequence import Chunk, Sequence
 
 
 class Scheduler:
     def __init__(self, pool: BlockPool, max_batch_size: int, max_batch_tokens: int) -> None:
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.running: dict[Sequence, None] = {}
         self.max_batch_size = min(max_batch_size, max_batch_tokens)
+        self.spare_tokens = 0
+        """What the last step has left of its budget."""
         self._max_batch_tokens = max_batch_tokens
         self._pool = pool
 
@@ -24,35 +27,47 @@ class Scheduler:
         self._make_room()
         chunks: list[Chunk] = []
         budget = self._max_batch_tokens
-        while budget and (len(chunks) < len(self.running) or self._admit_next()):
-            sequence = self.running[len(chunks)]
-            size = min(sequence.uncomputed, budget)
-            chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
-            budget -= size
+        queue = iter(list(self.running))
+        while budget and (sequence := next(queue, None) or self._admit_next()):
+            start, length = sequence.computed, len(sequence.tokens) + sequence.pending
+            if length < sequence.limit:  # or its last token is on its way
+                end = length if length - start <= budget else start + budget
+                chunks.append(Chunk(sequence, start, end, end == length))
+                budget -= end - start
+        self.spare_tokens = budget
         return chunks
+
+    def add_draft(self, chunk: Chunk, draft: Tokens) -> None:
+        """As much of it as there is room for. A guess is never worth another's place."""
+        draft = draft[: min(self.spare_tokens, chunk.sequence.limit - chunk.end - 1)]
+        if draft and self._pool.grow(chunk.sequence, chunk.end + len(draft)):
+            chunk.draft = draft
+            chunk.end += len(draft)
+            chunk.samples += len(draft)
+            self.spare_tokens -= len(draft)
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence wherever it is, and free its blocks."""
+        sequence.pending = 0
         if sequence in self.running:
-            self.running.remove(sequence)
+            del self.running[sequence]
             self._pool.release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def _make_room(self) -> None:
-        grown = 0
-        while grown < len(self.running):
-            if self._pool.grow(self.running[grown]):
-                grown += 1
-            else:
-                newest = self.running.pop()
-                self._pool.release(newest)
-                self.waiting.appendleft(newest)
+        for sequence in list(self.running):
+            length = len(sequence.tokens) + sequence.pending
+            if len(sequence.blocks) * BLOCK_TOKENS < length < sequence.limit:
+                while sequence in self.running and not self._pool.grow(sequence, length):
+                    newest, _ = self.running.popitem()
+                    self._pool.release(newest)
+                    self.waiting.appendleft(newest)
 
-    def _admit_next(self) -> bool:
+    def _admit_next(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.max_batch_size:
-            return False
+            return None
         if not self._pool.admit(self.waiting[0]):
-            return False
-        self.running.append(self.waiting.popleft())
-        return True
+            return None
+        self.running[sequence := self.waiting.popleft()] = None
+        return sequence

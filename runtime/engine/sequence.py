@@ -1,27 +1,57 @@
 """One request's state inside the engine."""
 
 import random
+from array import array
 from dataclasses import dataclass
 
 from headrace.core.requests import TokenRequest, Tokens
 
 
 class Sequence:
-    __slots__ = ("blocks", "computed", "digests", "random", "request", "tokens")
+    __slots__ = (
+        "_draws",
+        "_random",
+        "blocks",
+        "computed",
+        "digests",
+        "is_plain",
+        "limit",
+        "named",
+        "pending",
+        "reads_history",
+        "request",
+        "row",
+        "tokens",
+    )
 
     def __init__(self, request: TokenRequest) -> None:
         self.request = request
         self.tokens = list(request.prompt)
+        self.limit = len(request.prompt) + request.max_tokens
+        self.pending = 0
+        """Tokens that the device is making. They follow `tokens`, and are not known here yet."""
+        self.row = 0
+        """Where the last of those is among its step's results."""
         self.computed = 0
-        """How many of `tokens` have their keys and values in the cache."""
-        self.blocks: list[int] = []
+        """How many tokens have their keys and values in the cache, or will by the next step."""
+        self.blocks = array("i")
         self.digests: list[bytes] = []
         """For each full block, a digest of all the tokens up to its end."""
-        self.random = random.Random(request.sampling.seed)
+        self.named = 0
+        """How many of its blocks others can find."""
 
-    @property
-    def uncomputed(self) -> int:
-        return len(self.tokens) - self.computed
+        sampling = request.sampling
+        self.reads_history = bool(
+            sampling.repetition_penalty != 1
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or any(len(each) > 1 for each in request.banned_sequences)
+        )
+        """Whether choosing a token takes knowing all those before it."""
+        bans = request.banned_sequences or request.min_tokens
+        self.is_plain = sampling.greedy and not (self.reads_history or bans)
+        self._random = None if sampling.greedy else random.Random(sampling.seed)
+        self._draws: list[float] = []
 
     @property
     def output_length(self) -> int:
@@ -31,25 +61,27 @@ class Sequence:
     def output(self) -> list[int]:
         return self.tokens[len(self.request.prompt) :]
 
+    def draw(self, index: int) -> float:
+        """The random number of the answer's token `index`, however often that is sampled."""
+        assert self._random
+        while len(self._draws) <= index:
+            self._draws.append(self._random.random())
+        return self._draws[index]
+
     def ends_with(self, tokens: Tokens) -> bool:
         """Whether the answer so far, not counting the prompt, ends with `tokens`."""
         start = len(self.tokens) - len(tokens)
         return len(tokens) <= self.output_length and tuple(self.tokens[start:]) == tokens
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
     """The tokens of one sequence that a step computes: a piece of a prompt, or the last token."""
 
     sequence: Sequence
     start: int
     end: int
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-    @property
-    def samples(self) -> bool:
-        """Only the end of a sequence gives a next token."""
-        return self.end == len(self.sequence.tokens)
+    samples: int
+    """How many of its last tokens give a next one: 1 at a sequence's end, and 1 for each guess."""
+    draft: Tokens = ()
+    """Guesses at what comes next, with which it ends."""

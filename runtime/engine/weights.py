@@ -9,7 +9,13 @@ from torch import Tensor
 
 from headrace.core.checkpoint import read_settings
 from headrace.core.errors import SetupError
-from headrace.runtime.engine.fp8 import FP8, Fp8Weight, make_fp8_linear
+from headrace.runtime.engine.fp8 import (
+    FP8,
+    Fp8Weight,
+    make_emulated_linear,
+    make_scaled_linear,
+    quantize,
+)
 from headrace.runtime.engine.linear import Linear, make_linear
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, FP8)
@@ -18,7 +24,19 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, FP8)
 class Weights:
     """Hands out tensors by name, one at a time, so that loading needs little spare memory."""
 
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        quantizes: bool = False,
+        scaled: bool = False,
+    ) -> None:
+        """It `quantizes` the layers' weights that are not FP8 yet. `scaled` is for FP8 cores."""
+        self.has_fp8 = False
+        self._quantizes = quantizes
+        self._make_fp8 = make_scaled_linear if scaled else make_emulated_linear
         self.device = device
         self.dtype = dtype
         self._folder = folder
@@ -49,7 +67,7 @@ class Weights:
     def matrix(self, module: str) -> Tensor | Fp8Weight:
         values = self.stored(f"{module}.weight")
         if values.dtype != FP8:
-            return values
+            return quantize(values) if self._quantizes and ".layers." in module else values
         scales = self.stored(f"{module}.weight_scale").float().flatten().expand(len(values))
         input_scale = self.optional(f"{module}.input_scale")
         return Fp8Weight(values, scales, None if input_scale is None else input_scale.float().max())
@@ -75,7 +93,8 @@ class Weights:
             return make_linear(torch.cat(plain) if len(plain) > 1 else plain[0], bias, self.dtype)
         if plain:
             raise SetupError(f"{' and '.join(modules)} must all be FP8, or none of them")
-        return make_fp8_linear(join(quantized), bias, self.dtype)
+        self.has_fp8 = True
+        return self._make_fp8(join(quantized), bias, self.dtype)
 
 
 def join(parts: list[Fp8Weight]) -> Fp8Weight:

@@ -3,14 +3,13 @@
 `execute` only queues. One thread owns the engine, the answers and the gauges.
 """
 
+import itertools
 import math
 import os
 import queue
 import threading
 import time
 import traceback
-
-import triton_python_backend_utils as pb_utils
 
 from headrace.core.contracts import tokens as contract
 from headrace.core.errors import Code, RequestError
@@ -24,6 +23,7 @@ from headrace.runtime.triton.gauges import Gauges
 # How often to look for cancellations and publish gauges, as in TensorRT-LLM. Each look is a
 # round trip to the server's process.
 _CHECK_PERIOD_S = 0.1
+_CHECKED_AT_ONCE = 64
 
 
 class EngineModel:
@@ -52,7 +52,6 @@ class EngineLoop:
         self._max_queue_size = max_queue_size
         self._arrivals: queue.Queue[Answer | None] = queue.Queue(max_queue_size)
         self._answers: dict[Sequence, Answer] = {}
-        self._steps = 0
         self._checked_s = -math.inf
         self._thread = threading.Thread(target=self._run_or_exit, name="engine", daemon=True)
         self._thread.start()
@@ -109,14 +108,7 @@ class EngineLoop:
             self._answers[self._engine.add(contract.read_request(inputs))] = answer
 
     def _step(self) -> None:
-        try:
-            progress = self._engine.step()
-        except RuntimeError as error:  # such as running out of memory
-            pb_utils.Logger.log_error(traceback.format_exc())
-            self._fail_all(RequestError(Code.INTERNAL, f"the engine failed: {error}"))
-            return
-        self._steps += 1
-        for each in progress:
+        for each in self._engine.step():
             if each.error:
                 self._answers[each.sequence].fail(each.error)
             else:
@@ -125,9 +117,12 @@ class EngineLoop:
                 del self._answers[each.sequence]
 
     def _check(self) -> None:
-        for sequence in [each for each, answer in self._answers.items() if answer.cancelled]:
-            self._remove(sequence).end()
-        self._gauges.publish(self._engine.stats(), self._steps)
+        for sequence in list(itertools.islice(self._answers, _CHECKED_AT_ONCE)):
+            if self._answers[sequence].cancelled:
+                self._remove(sequence).end()
+            else:  # to the back of the line
+                self._answers[sequence] = self._answers.pop(sequence)
+        self._gauges.publish(self._engine.stats())
         self._checked_s = time.monotonic()
 
     def _fail_all(self, error: RequestError) -> None:

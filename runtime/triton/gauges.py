@@ -10,7 +10,9 @@ from headrace.runtime.engine.interface import EngineStats
 _REQUESTS = ("nv_trt_llm_request_metrics", "request_type")
 _BLOCKS = ("nv_trt_llm_kv_cache_block_metrics", "kv_cache_block_type")
 _GENERAL = ("nv_trt_llm_general_metrics", "general_type")
+_SPECULATION = ("headrace_speculation_metrics", "speculation_type")
 _DESCRIPTIONS = {
+    _SPECULATION: "Tokens that were guessed, and those that were right",
     _REQUESTS: "TRT LLM request metrics",
     _BLOCKS: "TRT LLM KV cache block metrics",
     _GENERAL: "General TRT LLM metrics",
@@ -29,7 +31,7 @@ class Gauges:
         self._gauges: dict[tuple[tuple[str, str], str], Any] = {}
         self._values: dict[tuple[tuple[str, str], str], float] = {}
 
-    def publish(self, stats: EngineStats, steps: int) -> None:
+    def publish(self, stats: EngineStats) -> None:
         used = stats.blocks - stats.free_blocks
         values = {
             (_REQUESTS, "active"): stats.running + stats.waiting,
@@ -43,9 +45,13 @@ class Gauges:
             (_BLOCKS, "reused"): stats.reused_blocks,
             (_BLOCKS, "fraction"): used / max(1, stats.blocks),
             (_BLOCKS, "tokens_per"): stats.block_tokens,
-            (_GENERAL, "iteration_counter"): steps,
+            (_GENERAL, "iteration_counter"): stats.steps,
             (_GENERAL, "timestamp"): time.time() * 1e6,
         }
+        if stats.drafted_tokens:
+            values[_SPECULATION, "drafted"] = stats.drafted_tokens
+            values[_SPECULATION, "accepted"] = stats.accepted_tokens
+            values[_SPECULATION, "acceptance_rate"] = stats.accepted_tokens / stats.drafted_tokens
         for key, value in values.items():
             # Each update is a round trip to the server's process.
             if self._values.get(key) != value:

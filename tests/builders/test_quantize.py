@@ -18,7 +18,8 @@ from headrace.core.config.engines import Quantization
 from headrace.core.errors import ConfigError
 from headrace.core.requests import TokenRequest
 from headrace.core.text.tokenizer import Tokenizer
-from headrace.runtime.engine.loading import EngineOptions, load_engine
+from headrace.runtime.engine.loading import load_engine
+from headrace.runtime.engine.options import EngineOptions
 from support.tiny_models import LLAMA_3_ROPE, run, write_tiny_llm
 
 TEXT = "the quick brown fox jumps over the lazy dog"

@@ -1,4 +1,4 @@
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from random import Random
 
@@ -7,9 +7,12 @@ import torch
 
 from headrace.core.errors import InvalidRequest
 from headrace.core.requests import Sampling, TokenRequest
-from headrace.runtime.engine.loading import EngineOptions, load_engine
-from headrace.runtime.engine.sampler import sample
+from headrace.runtime.engine import engine as engine_module
+from headrace.runtime.engine.loading import load_engine
+from headrace.runtime.engine.options import EngineOptions
+from headrace.runtime.engine.sampler import Row, sample
 from headrace.runtime.engine.sequence import Sequence
+from headrace.runtime.engine.speculation import Speculation
 from support.tiny_models import VOCAB_SIZE, run, write_tiny_model
 
 
@@ -39,6 +42,54 @@ def test_full_cache_changes_no_answer_and_leaks_no_block(new_engine):
     cramped = new_engine(kv_cache_tokens=112, max_batch_tokens=24)
     assert run(cramped, *requests) == [run(roomy, each)[0] for each in requests]
     assert cramped.stats().free_blocks == cramped.stats().blocks
+
+
+def awkward_requests(engine):
+    """They end early in every way, and some need each token before the next can be chosen."""
+    source, requests = Random(1), random_requests(40)
+    for index, (request, answer) in enumerate(zip(requests, run(engine, *requests), strict=True)):
+        at = source.randrange(len(answer))
+        changes = [
+            {"prompt": request.prompt + answer + request.prompt},
+            {"end_id": answer[at], "min_tokens": source.randint(0, len(answer))},
+            {"stop_sequences": (tuple(answer[at : at + 2]),)},
+            {"banned_sequences": (tuple(answer[at : at + source.randint(1, 2)]),)},
+            {"sampling": Sampling(temperature=0.3, top_p=0.9, seed=index)},
+            {"sampling": Sampling(presence_penalty=0.5)} if index < 10 else {},
+        ]
+        yield replace(request, **changes[index % len(changes)])
+
+
+@pytest.mark.parametrize("cache", [None, 208], ids=["roomy", "cramped"])
+@pytest.mark.parametrize("modes", ["overlap", "speculation", "overlap speculation"])
+def test_overlap_and_speculation_change_no_answer(new_engine, monkeypatch, modes, cache):
+    monkeypatch.setattr(Speculation, "_least_chance", lambda *_: 0)
+    monkeypatch.setattr(engine_module, "MAX_SEQUENCES", 3)
+    requests, source = list(awkward_requests(new_engine())), Random(2)
+    options = dict.fromkeys(modes.split(), True)
+    engine = new_engine(kv_cache_tokens=cache, max_batch_tokens=40, **options)
+    sequences, heard = [], defaultdict(list)
+    for request in [*requests, None]:
+        doomed = engine.add(source.choice(requests))
+        sequences += [engine.add(request)] if request else []
+        for step in range(source.randint(1, 9) if request else 10_000):
+            for each in engine.step():
+                heard[each.sequence] += each.tokens
+            if step == 1:
+                engine.cancel(doomed)
+        engine.cancel(doomed)
+    assert [heard[each] for each in sequences] == run(new_engine(prefix_reuse=False), *requests)
+    stats = engine.stats()
+    assert stats.free_blocks == stats.blocks
+    assert (stats.drafted_tokens > stats.accepted_tokens > 0) == ("speculation" in modes)
+
+
+def test_with_overlap_a_step_is_launched_before_the_last_one_is_read(new_engine):
+    engine = new_engine(overlap=True)
+    sequence = engine.add(TokenRequest([1, 2, 3], max_tokens=3))
+    seen = [(engine.step(), engine.stats().steps, sequence.output_length)[1:] for _ in range(4)]
+    assert seen == [(1, 0), (2, 1), (3, 2), (3, 3)]
+    assert not engine.busy
 
 
 def test_cancelling_frees_blocks_whether_running_or_waiting(new_engine):
@@ -110,7 +161,8 @@ def test_sampling_follows_its_distribution(options, expected):
         Sequence(TokenRequest([0], 1, sampling=Sampling(seed=seed, **options)))
         for seed in range(draws)
     ]
-    counts = Counter(sample(logits, sequences))
+    rows = [Row(at, sequence, 0) for at, sequence in enumerate(sequences)]
+    counts = Counter(sample(logits, rows).tolist())
     assert [counts[token] / draws for token in range(4)] == pytest.approx(expected, abs=0.03)
 
 
@@ -126,4 +178,4 @@ def test_sampling_follows_its_distribution(options, expected):
 def test_penalties(penalty, chosen):
     sequence = Sequence(TokenRequest([2], 9, sampling=Sampling(**penalty)))
     sequence.tokens += [0, 0, 1]
-    assert sample(torch.tensor([[4.0, 3.9, 3.0, 2.5]]), [sequence]) == [chosen]
+    assert sample(torch.tensor([[4.0, 3.9, 3.0, 2.5]]), [Row(0, sequence, 3)]) == chosen

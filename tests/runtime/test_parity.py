@@ -10,7 +10,8 @@ from headrace.core.config.schema import Checkpoint
 from headrace.core.hub import fetch_llm
 from headrace.core.requests import TokenRequest
 from headrace.runtime.engine import engine as engine_module
-from headrace.runtime.engine.loading import EngineOptions, load_engine
+from headrace.runtime.engine.loading import load_engine
+from headrace.runtime.engine.options import EngineOptions
 from support.models import SMALL
 from support.tiny_models import LLAMA_3_ROPE, VOCAB_SIZE, run, write_tiny_model
 

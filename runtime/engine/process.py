@@ -1,0 +1,114 @@
+"""The engine in a process of its own, so that handling requests never holds up a step."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace.core.errors import Code, RequestError, SetupError
+from headrace.core.requests import TokenRequest
+from headrace.runtime.engine.interface import EngineStats, Progress, new_sequence
+from headrace.runtime.engine.options import EngineOptions
+from headrace.runtime.engine.sequence import Sequence
+
+_POLL_S = 0.002
+_WORKER = "headrace.runtime.engine.worker"
+
+
+class News(NamedTuple):
+    commands: int
+    """How many the worker has acted on."""
+    stats: EngineStats
+    answers: list[tuple[int, list[int], bool]]
+    """Each has its request's key, its new tokens, and whether it is finished."""
+    failed: list[int]
+
+
+class EngineProcess:
+    """A TokenEngine. If the process dies, so does this one, since a dead model must be noticed."""
+
+    def __init__(self, folder: Path, options: EngineOptions, group_s: float) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", _WORKER, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        self._link = Connection(ours.detach())
+        self._link.send((folder, options, group_s))
+        try:
+            problem, *loaded = self._link.recv()
+        except (EOFError, ConnectionError):
+            raise SetupError(
+                f"the engine ended with status {self._process.wait()} as it loaded"
+            ) from None
+        if problem:
+            raise SetupError(problem)
+        self._context_tokens, self._vocab_size, stats = loaded
+        self._news = News(0, stats, [], [])
+        self._sent = 0
+        self._keys = itertools.count()
+        self._open: dict[int, Sequence] = {}
+        self._key_of: dict[Sequence, int] = {}
+        threading.Thread(target=self._die_with_it, daemon=True).start()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open) or self._news.commands < self._sent
+
+    def add(self, request: TokenRequest) -> Sequence:
+        sequence = new_sequence(request, self._context_tokens, self._vocab_size)
+        self._key_of[sequence] = key = next(self._keys)
+        self._open[key] = sequence
+        self._send(key, request)
+        return sequence
+
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence in self._key_of:
+            self._send(self._forget(sequence), None)
+
+    def step(self) -> list[Progress]:
+        if not self._link.poll(_POLL_S):
+            return []
+        self._news = news = self._link.recv()
+        progress = [
+            Progress(self._open[key], tokens, finished)
+            for key, tokens, finished in news.answers
+            if key in self._open
+        ]
+        for key in self._open.keys() & news.failed if news.failed else ():
+            error = RequestError(Code.INTERNAL, "the engine ran out of memory")
+            progress.append(Progress(self._open[key], [], True, error))
+        for each in progress:
+            if each.finished:
+                self._forget(each.sequence)
+        return progress
+
+    def stats(self) -> EngineStats:
+        stats = self._news.stats
+        running = min(stats.running, len(self._open))
+        return replace(stats, running=running, waiting=len(self._open) - running)
+
+    def close(self) -> None:
+        self._link.close()
+        self._process.wait()
+
+    def _send(self, key: int, request: TokenRequest | None) -> None:
+        self._link.send((key, request))
+        self._sent += 1
+
+    def _forget(self, sequence: Sequence) -> int:
+        del self._open[key := self._key_of.pop(sequence)]
+        return key
+
+    def _die_with_it(self) -> None:
+        self._process.wait()
+        if not self._link.closed:
+            os._exit(1)

@@ -1,0 +1,105 @@
+"""The engine's own process, which `process.py` starts and talks to."""
+
+import gc
+import os
+import queue
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch
+
+from headrace.core.errors import HeadraceError
+from headrace.runtime.engine.engine import Engine
+from headrace.runtime.engine.grouping import Grouping
+from headrace.runtime.engine.loading import load_engine
+from headrace.runtime.engine.process import News
+from headrace.runtime.engine.sequence import Sequence
+
+_STATS_PERIOD_S = 0.05
+
+
+class _Worker:
+    def __init__(self, engine: Engine, link: Connection, grouping: Grouping) -> None:
+        self._engine = engine
+        self._link = link
+        self._grouping = grouping
+        self._sequences: dict[int, Sequence] = {}
+        self._keys: dict[Sequence, int] = {}
+        self._commands = 0
+        self._stats, self._counted_s = engine.stats(), 0.0
+        self._outbox: queue.SimpleQueue[News] = queue.SimpleQueue()
+
+    def run(self) -> NoReturn:
+        # Another thread writes, or the two processes could each wait for the other to read.
+        threading.Thread(target=self._send_news, daemon=True).start()
+        while True:
+            if not self._engine.busy:
+                self._obey()
+            while self._link.poll():
+                self._obey()
+            try:
+                self._step()
+            except torch.OutOfMemoryError:  # any other failure may have left the device unusable
+                failed = list(self._sequences)
+                for key in failed:
+                    self._engine.cancel(self._forget(key))
+                self._outbox.put(News(self._commands, self._engine.stats(), [], failed))
+
+    def _obey(self) -> None:
+        key, request = self._link.recv()
+        self._commands += 1
+        if request:
+            self._sequences[key] = sequence = self._engine.add(request)
+            self._keys[sequence] = key
+        elif key in self._sequences:
+            self._engine.cancel(self._forget(key))
+
+    def _step(self) -> None:
+        progress, now_s, answers = self._engine.step(), time.monotonic(), []
+        for each in self._grouping.due(progress, now_s):
+            if (key := self._keys.get(each.sequence)) is not None:
+                answers.append((key, each.tokens, each.finished))
+                if each.finished:
+                    self._forget(key)
+        if is_stale := now_s - self._counted_s > _STATS_PERIOD_S or not self._engine.busy:
+            self._stats, self._counted_s = self._engine.stats(), now_s
+        if answers or is_stale:
+            self._outbox.put(News(self._commands, self._stats, answers, []))
+
+    def _forget(self, key: int) -> Sequence:
+        del self._keys[sequence := self._sequences.pop(key)]
+        return sequence
+
+    def _send_news(self) -> None:
+        try:
+            while True:
+                self._link.send(self._outbox.get())
+        except ConnectionError:
+            os._exit(0)
+
+
+def quieten_collector() -> None:
+    """A step makes thousands of objects and no cycles. Looking for those would double its time."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def _main(link: Connection) -> None:
+    folder, options, group_s = link.recv()
+    try:
+        engine = load_engine(folder, options)
+    except (HeadraceError, torch.OutOfMemoryError) as error:
+        link.send((str(error),))
+        return
+    link.send(("", engine.context_tokens, engine.vocab_size, engine.stats()))
+    quieten_collector()
+    _Worker(engine, link, Grouping(group_s)).run()
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _main(Connection(int(sys.argv[1])))

@@ -103,3 +103,4 @@ def _main(link: Connection) -> None:
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
         _main(Connection(int(sys.argv[1])))
+    os._exit(0)  # there is nothing to save, and taking torch apart takes a second

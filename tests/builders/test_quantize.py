@@ -187,3 +187,14 @@ def test_engine_loads_compressed_tensors_too(source, recipe, name, weights, inpu
     save_file(tensors, folder / "model.safetensors")
     assert Architecture.read(folder).fp8.producer == "compressed-tensors"
     assert answer() == expected
+
+
+@pytest.mark.usefixtures("gpu_rounding")
+@pytest.mark.parametrize("options", [{}, {"recipe": "per-tensor", "kv_cache": True}], ids=str)
+def test_fast_path_answers_from_a_checkpoint_as_the_plain_one_does(source, recipe, options):
+    folder, request = quantized(source, recipe(**options)), TokenRequest([5, 6, 7, 8], 3)
+    fast, plain = (
+        load_engine(folder, EngineOptions(kernels=kernels, context_tokens=8))
+        for kernels in (True, False)
+    )
+    assert run(fast, request) == run(plain, request)

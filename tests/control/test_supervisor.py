@@ -15,9 +15,10 @@ from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Config
 from headrace.core.contracts.encoders import write_texts
 from headrace.core.errors import SetupError
-from support.client import Client, fetch, metric, tensor_request
+from support.client import Client, fetch, metric, tensor_request, text_request
 from support.models import ENCODER
 from support.served import ANY_PORTS, headrace, serving
+from support.tiny_models import write_tiny_llm
 from support.waiting import until
 
 CONFIG = {"embedders": {"embed": {"source": ENCODER}}}
@@ -116,3 +117,31 @@ async def test_replica_is_added_under_load_and_removed_afterwards(tmp_path):
         assert len(await sent()) == 1
         assert "scaling local from 2 to 1: demand needs" in served.log
         await client.channel.close()
+
+
+async def test_speculation_is_exported_and_a_dead_engine_process_is_replaced(tmp_path):
+    source = write_tiny_llm(tmp_path / "tiny")
+    config = {"models": {"tiny": {"source": str(source), "engine": {"speculation": True}}}}
+    request = text_request("tiny", "the dog the dog the dog", max_tokens=100, end_id=-1)
+
+    def engines():
+        return [each for each in served.processes() if "worker" in " ".join(each.cmdline())]
+
+    async def acceptance_rate():
+        ((target,),) = (each["targets"] for each in (await fetch(served.metrics, "/targets"))[1])
+        return await metric(
+            target, "headrace_speculation_metrics", speculation_type="acceptance_rate"
+        )
+
+    with serving(tmp_path, config=config) as served:
+        client = Client(served.grpc)
+        before = await client.infer(request)
+        await until(acceptance_rate)
+        assert 0 < await acceptance_rate() <= 1
+        (first,) = engines()
+        first.kill()
+        await until(lambda: served.log.count(" is up") == 2, limit_s=90)
+        assert (await client.infer(request)).text == before.text
+        (second,) = engines()
+        served.process.kill()
+        await until(lambda: not running(second))

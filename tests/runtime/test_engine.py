@@ -60,12 +60,18 @@ def awkward_requests(engine):
         yield replace(request, **changes[index % len(changes)])
 
 
+@pytest.fixture(scope="module")
+def awkward(new_engine):
+    requests = list(awkward_requests(new_engine()))
+    return requests, run(new_engine(prefix_reuse=False), *requests)
+
+
 @pytest.mark.parametrize("cache", [None, 208], ids=["roomy", "cramped"])
 @pytest.mark.parametrize("modes", ["overlap", "speculation", "overlap speculation"])
-def test_overlap_and_speculation_change_no_answer(new_engine, monkeypatch, modes, cache):
+def test_overlap_and_speculation_change_no_answer(new_engine, monkeypatch, awkward, modes, cache):
     monkeypatch.setattr(Speculation, "_least_chance", lambda *_: 0)
     monkeypatch.setattr(engine_module, "MAX_SEQUENCES", 3)
-    requests, source = list(awkward_requests(new_engine())), Random(2)
+    (requests, answers), source = awkward, Random(2)
     options = dict.fromkeys(modes.split(), True)
     engine = new_engine(kv_cache_tokens=cache, max_batch_tokens=40, **options)
     sequences, heard = [], defaultdict(list)
@@ -77,8 +83,10 @@ def test_overlap_and_speculation_change_no_answer(new_engine, monkeypatch, modes
                 heard[each.sequence] += each.tokens
             if step == 1:
                 engine.cancel(doomed)
+            if not engine.busy:
+                break
         engine.cancel(doomed)
-    assert [heard[each] for each in sequences] == run(new_engine(prefix_reuse=False), *requests)
+    assert [heard[each] for each in sequences] == answers
     stats = engine.stats()
     assert stats.free_blocks == stats.blocks
     assert (stats.drafted_tokens > stats.accepted_tokens > 0) == ("speculation" in modes)

@@ -10,8 +10,6 @@ from random import Random
 
 import pytest
 import torch
-import triton.language as tl
-from triton.runtime import interpreter
 
 from headrace.core.checkpoint import Architecture
 from headrace.core.errors import SetupError
@@ -24,19 +22,7 @@ from headrace.runtime.engine.model import Norm, PlainContext
 from headrace.runtime.engine.options import EngineOptions
 from support.tiny_models import LLAMA_3_ROPE, VOCAB_SIZE, run, write_tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
-
-
-@pytest.fixture(autouse=True)
-def rounding_as_on_a_gpu(monkeypatch):
-    """The interpreter's own cast to FP8 loses the carry when it rounds up to a power of two."""
-
-    def to_fp8(_, source, kind, rounding):
-        assert (kind.scalar, rounding.name) == (tl.float8e4nv, "RTNE")
-        values = torch.tensor(source.data).to(fp8.FP8).view(torch.uint8)
-        return interpreter.TensorHandle(values.numpy(), kind.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", to_fp8)
+pytestmark = pytest.mark.usefixtures("gpu_rounding")
 
 
 def logits_of(monkeypatch, folder, **options):
@@ -70,7 +56,7 @@ def logits_of(monkeypatch, folder, **options):
     ids=["Llama 3", "sizes that are no powers of two", "Qwen3"],
 )
 def test_fused_path_gives_the_plain_paths_logits(tmp_path, monkeypatch, family, settings):
-    write_tiny_model(tmp_path, family, **settings)
+    write_tiny_model(tmp_path, family, num_hidden_layers=2 if family == "Llama" else 1, **settings)
     fused = logits_of(monkeypatch, tmp_path, kernels=True, overlap=True)
     torch.testing.assert_close(fused, logits_of(monkeypatch, tmp_path), atol=2e-4, rtol=0)
 
@@ -98,13 +84,13 @@ def tiny(tmp_path_factory):
     return folder
 
 
-def load_fast(folder, dtype):
-    options = EngineOptions(dtype=dtype, kernels=True, context_tokens=96, max_batch_size=3)
+def load_fast(folder):
+    options = EngineOptions(dtype="float8", kernels=True, context_tokens=48, max_batch_size=3)
     return loading.load_engine(folder, options)
 
 
 def test_start_up_check_passes_right_kernels_in_fp8(tiny):
-    (answer,) = run(load_fast(tiny, "float8"), TokenRequest([1, 2, 3], 2))
+    (answer,) = run(load_fast(tiny), TokenRequest([1, 2, 3], 2))
     assert len(answer) == 2
 
 
@@ -118,14 +104,14 @@ def test_start_up_check_refuses_wrong_kernels(tiny, monkeypatch, fault):
 
     monkeypatch.setattr(context.FusedContext, "load", load_wrongly)
     with pytest.raises(SetupError, match="differ from the plain path"):
-        load_fast(tiny, "float8")
+        load_fast(tiny)
 
 
 def test_start_up_check_refuses_wrong_fp8_products(tiny, monkeypatch):
     scaled_mm = torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **more: scaled_mm(*args, **more) * 1.1)
     with pytest.raises(SetupError, match="FP8 products are wrong"):
-        load_fast(tiny, "float8")
+        load_fast(tiny)
 
 
 def test_steps_are_padded_by_at_most_an_eighth():

@@ -1,5 +1,7 @@
 """Models that the gateway does not understand: balanced request by request, bytes untouched."""
 
+from __future__ import annotations  # or inner functions would build theirs for each request
+
 import math
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
@@ -58,7 +60,7 @@ class Passthrough:
 
     async def stream(
         self, request: Message, raw: bytes, caller: Caller
-    ) -> AsyncGenerator[tuple[bytes, Message], None]:
+    ) -> AsyncGenerator[bytes, None]:
         name, job = request.model_name, self._job(request, raw, caller)
         running_as = (caller.tenant, name, request.id)
         is_stop = b"stop" in raw and _is_stop(request)
@@ -67,7 +69,7 @@ class Passthrough:
             raise RequestError(Code.NOT_FOUND, "none of this tenant's requests has that id")
         followable = request.id and running_as not in self._running
 
-        def start(host: HostedModel) -> Call[tuple[bytes, Message]]:
+        def start(host: HostedModel) -> Call[bytes]:
             if followable and host.takes_tokens:
                 self._running[running_as] = host
             return host.triton.stream(_addressed(host, request, raw, caller), caller.deadline_s)
@@ -83,10 +85,10 @@ class Passthrough:
                 with Relay(
                     self._placement, name, job, start, version=request.model_version, on=on
                 ) as relay:
-                    while piece := await relay.read():
-                        if piece[1].outputs:
+                    while (response := await relay.read()) is not None:
+                        if relay.call.tokens > timing.tokens:
                             timing.record(1, caller.elapsed_s)
-                        yield piece
+                        yield response
         finally:
             caller.charge(timing.tokens if job.streams else 0)
             if followable:
@@ -97,7 +99,8 @@ class Passthrough:
         """Triton refuses ModelInfer on a model that may stream, even when it would answer once."""
         answer, name = None, request.model_name
         async with aclosing(self.stream(request, raw, caller)) as responses:
-            async for _, response in responses:
+            async for streamed in responses:
+                response = wire.parse_streamed(streamed)
                 if answer is not None and answer.outputs and response.outputs:
                     raise InvalidRequest(f"{name} gave several responses; use ModelStreamInfer")
                 if answer is None or response.outputs:

@@ -39,6 +39,11 @@ _FORMATS = {
     "UINT64": ("Q", "uint64_contents"),
 }
 _LENGTH = struct.Struct("<I")
+_TOKEN = struct.Struct("<i")
+# As protobuf writes them: error_message, a true final flag, and an entry of raw_output_contents.
+_ERROR_TAG = b"\x0a"
+_IS_FINAL = FINAL_RESPONSE.encode() + b"\x12\x02\x08\x01"
+_FOUR_RAW_BYTES = b"\x32\x04"
 _MAX_INPUT_VALUES = 4096
 _MAX_INPUTS = 64
 _MAX_RANK = 8
@@ -55,6 +60,44 @@ def parse_response(raw: bytes) -> Message:
     return service_pb2.ModelInferResponse.FromString(raw)
 
 
+def parse_streamed(raw: bytes) -> Message:
+    return service_pb2.ModelStreamInferResponse.FromString(raw).infer_response
+
+
+def streamed_error(raw: bytes) -> str:
+    """Fields are written in order, so a message that has an error starts with it."""
+    if raw.startswith(_ERROR_TAG):
+        return str(service_pb2.ModelStreamInferResponse.FromString(raw).error_message)
+    return ""
+
+
+def is_empty_final(raw: bytes) -> bool:
+    return _IS_FINAL in raw and not parse_streamed(raw).outputs
+
+
+class TokenReader:
+    """A stream's responses mostly differ only in one token's bytes, which then need no parsing."""
+
+    __slots__ = ("_after", "_before", "_size")
+
+    def __init__(self) -> None:
+        self._before = self._after = b""
+        self._size = -1
+
+    def read(self, raw: bytes) -> tuple[Sequence[int], bool]:
+        """A streamed response's tokens, and whether it is the final one."""
+        if len(raw) == self._size and raw.startswith(self._before) and raw.endswith(self._after):
+            return _TOKEN.unpack_from(raw, len(self._before)), False
+        response = parse_streamed(raw)
+        tokens, is_final = read_tokens(response), flag(response, FINAL_RESPONSE)
+        if len(tokens) == 1 and not is_final and max(map(len, response.raw_output_contents)) == 4:
+            parts = raw.split(_FOUR_RAW_BYTES + _TOKEN.pack(*tokens))
+            if len(parts) == 2:  # or another tensor has the same value, and either may be it
+                self._before, self._after = parts[0] + _FOUR_RAW_BYTES, parts[1]
+                self._size = len(raw)
+        return tokens, is_final
+
+
 def read_inputs(request: Message, max_values: int = _MAX_INPUT_VALUES) -> list[Tensor]:
     """The inputs of a request for text or embeddings, which are never many or large."""
     if len(request.inputs) > _MAX_INPUTS:
@@ -68,7 +111,7 @@ def read_outputs(response: Message) -> dict[str, Tensor]:
 
 
 def read_tokens(response: Message) -> Sequence[int]:
-    """Of the token contract, less any padding. This runs for every token, so it reads no more."""
+    """Of the token contract, less any padding."""
     found = dict(
         zip(
             [each.name for each in response.outputs[:]],

@@ -35,6 +35,7 @@ def create_server(gateway: Service) -> grpc.aio.Server:
     options = [
         ("grpc.max_receive_message_length", settings.max_message_mb << 20),
         ("grpc.max_connection_idle_ms", min(int(settings.idle_timeout_s * 1000), 2**31 - 1)),
+        ("grpc.enable_channelz", 0),
         # Clients then connect again, and so find new gateways. Their open calls go on.
         ("grpc.max_connection_age_ms", int(settings.max_connection_age_s * 1000)),
         # Otherwise a second gateway on this port would silently take half of the connections.

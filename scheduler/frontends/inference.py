@@ -46,7 +46,7 @@ class Inference:
                 async with aclosing(
                     self._service.passthrough.stream(request, raw, caller)
                 ) as relayed:
-                    async for message, _ in relayed:
+                    async for message in relayed:
                         yield message
             else:
                 async with aclosing(self._responses(request, caller, stream=True)) as responses:

@@ -35,6 +35,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.use_local_subchannel_pool", 1),
 )
 _TRANSPORT_WORDS = (
@@ -91,8 +92,8 @@ class TritonUpstream:
     async def responses(self, request: bytes, deadline_s: float) -> AsyncGenerator[Message, None]:
         call = self.stream(request, deadline_s)
         try:
-            while piece := await call.read():
-                yield piece[1]
+            while (raw := await call.read()) is not None:
+                yield wire.parse_streamed(raw)
         finally:
             call.abandon()
 
@@ -200,17 +201,16 @@ class _GrpcCall:
             error if task and task.cancelling() else self._ending or Lost("the replica was closed")
         )
 
-    async def _next(self) -> tuple[bytes, Message] | None:
+    async def _next(self) -> bytes | None:
         try:
-            raw = await self._call.read()
+            raw: bytes | Any = await self._call.read()
         except (grpc.aio.AioRpcError, asyncio.CancelledError) as error:
             raise self._failure(error) from None
         if raw is grpc.aio.EOF:
             return None
-        message = service_pb2.ModelStreamInferResponse.FromString(raw)
-        if message.error_message:  # from a server too old to know the header
-            raise RequestError(Code.INTERNAL, message.error_message)
-        return raw, message.infer_response
+        if problem := wire.streamed_error(raw):  # from a server too old to know the header
+            raise RequestError(Code.INTERNAL, problem)
+        return raw
 
 
 class UnaryCall(_GrpcCall):
@@ -230,18 +230,22 @@ class UnaryCall(_GrpcCall):
 
 
 class StreamCall(_GrpcCall):
-    """Gives each response as it was sent, and its parsed ModelInferResponse."""
+    """Gives each ModelStreamInferResponse as it was sent."""
 
     __slots__ = ()
 
-    async def read(self) -> tuple[bytes, Message] | None:
-        if (piece := await self._next()) and piece[1].outputs:
+    async def read(self) -> bytes | None:
+        if (raw := await self._next()) and not wire.is_empty_final(raw):
             self.tokens += 1
-        return piece
+        return raw
 
 
 class TokenCall(_GrpcCall):
-    __slots__ = ()
+    __slots__ = ("_reader",)
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._reader = wire.TokenReader()
 
     def abandon(self, reason: str = "") -> None:
         """A call that has given its final response is about to end, which we need not wait for."""
@@ -252,10 +256,10 @@ class TokenCall(_GrpcCall):
 
     async def read(self) -> Sequence[int] | None:
         while not self._whole:
-            if (piece := await self._next()) is None:
+            if (raw := await self._next()) is None:
                 raise Lost("the replica ended the answer before it was whole")
-            self._whole = wire.flag(piece[1], wire.FINAL_RESPONSE)
-            if new_tokens := wire.read_tokens(piece[1]):
+            new_tokens, self._whole = self._reader.read(raw)
+            if new_tokens:
                 self.tokens += len(new_tokens)
                 return new_tokens
         return None

@@ -68,8 +68,7 @@ class TritonApi:
                 self._inference.stream(asked, asked.SerializeToString(), caller)
             ) as raws:
                 async for raw in raws:
-                    response = service_pb2.ModelStreamInferResponse.FromString(raw).infer_response
-                    if response.outputs:
+                    if (response := wire.parse_streamed(raw)).outputs:
                         yield event(_answer(response))
 
         return await send_events(request, caller, events())

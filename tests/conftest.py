@@ -32,17 +32,3 @@ def _no_store_or_state_of_the_developers(tmp_path_factory):
         patch.delenv("HEADRACE_STATE", raising=False)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
-
-
-@pytest.fixture
-def gpu_rounding(monkeypatch):
-    """The kernel interpreter's cast to FP8 loses the carry when it rounds up to a power of two."""
-    import torch
-    from triton.runtime import interpreter
-
-    def to_fp8(_, source, kind, rounding):
-        assert (kind.scalar.is_fp8e4nv(), rounding.name) == (True, "RTNE")
-        values = torch.tensor(source.data).to(torch.float8_e4m3fn).view(torch.uint8)
-        return interpreter.TensorHandle(values.numpy(), kind.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", to_fp8)

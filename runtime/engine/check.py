@@ -1,5 +1,11 @@
-"""Comparing the fast path with the plain one before anything is served."""
+"""Comparing the fast path with the plain one before anything is served.
 
+Rounding alone sets them apart, by an amount that depends on the model: in FP8, the least difference
+can tip a value to the next, and each layer builds on that. So the yardstick is how far the plain
+path moves when it is nudged by about one rounding.
+"""
+
+import copy
 from array import array
 from random import Random
 
@@ -8,6 +14,7 @@ from torch import Tensor
 
 from headrace.core.errors import SetupError
 from headrace.core.requests import TokenRequest
+from headrace.runtime.engine.attention import PlainRunner
 from headrace.runtime.engine.blocks import BLOCK_TOKENS, blocks_for
 from headrace.runtime.engine.engine import Runner
 from headrace.runtime.engine.model import Model
@@ -15,36 +22,38 @@ from headrace.runtime.engine.sequence import Chunk, Sequence
 
 _TEXT_TOKENS = (96, 32, 16)
 _CHUNK_TOKENS = (1, 1, 3, 40)
-# Simulated on a CPU with SmolLM2, rounding alone differs by 1.4% in 16 bits. In FP8, where the
-# least difference can tip a value to the next, it is 7%. With no rotation at all it is over 30%.
-_MOST_ERROR = 0.1
-_MOST_FP8_ERROR = 0.22
+_NUDGE = 1.0002
+_MOST_NUDGES = 2
+_NEGLIGIBLE = 0.03
+
+States = dict[tuple[int, int], Tensor]
 
 
-def check_runner(fast: Runner, plain: Runner, model: Model, sequences: int, tokens: int) -> None:
+def check_runner(fast: Runner, model: Model, cache: Tensor, sequences: int, tokens: int) -> None:
     """It takes no more `sequences` or `tokens` than these, and writes over the cache's start."""
-    most = _MOST_FP8_ERROR if model.is_fp8 else _MOST_ERROR
-    if not (error := difference(fast, plain, model, sequences, tokens)) < most:
+    nudged = copy.copy(model)
+    nudged.frequencies = model.frequencies * _NUDGE
+    # The fast path goes first, or it could pass on what the plain one had left in the cache.
+    runners = (fast, PlainRunner(model, cache), PlainRunner(nudged, cache))
+    ours, plain, moved = (_states(each, model, sequences, tokens) for each in runners)
+    error, rounding = _difference(ours, plain), _difference(moved, plain)
+    if not error < _NEGLIGIBLE + _MOST_NUDGES * rounding:
         raise SetupError(
-            f"the fast kernels differ from the plain path by {error:.0%} on this machine, so "
-            "nothing is served; set engine.kernels to false to use the plain one"
+            f"the fast kernels differ from the plain path by {error:.0%} on this machine, where "
+            f"rounding explains {rounding:.0%}; set engine.kernels to false to use the plain one"
         )
 
 
-def difference(fast: Runner, plain: Runner, model: Model, sequences: int, tokens: int) -> float:
+def _difference(found: States, expected: States) -> float:
     """The median token's, in whichever is worse of decoding and prompts: their kernels differ."""
     errors: dict[bool, list[Tensor]] = {}
-    # The fast path goes first, or it could pass on what the plain one had left in the cache.
-    ours, theirs = (_states(each, model, sequences, tokens) for each in (fast, plain))
-    for chunk, states in theirs.items():
-        relative = (ours[chunk] - states).norm(dim=1) / states.norm(dim=1)
+    for chunk, states in expected.items():
+        relative = (found[chunk] - states).norm(dim=1) / states.norm(dim=1)
         errors.setdefault(len(states) == 1, []).append(relative)
     return float(torch.stack([torch.cat(each).median() for each in errors.values()]).max())
 
 
-def _states(
-    runner: Runner, model: Model, sequences: int, tokens: int
-) -> dict[tuple[int, int], Tensor]:
+def _states(runner: Runner, model: Model, sequences: int, tokens: int) -> States:
     """Of every token of a few texts, by the text and the start of the chunk that computed it."""
     source, texts, taken = Random(0), [], 0
     for length in _TEXT_TOKENS[:sequences]:

@@ -47,9 +47,8 @@ def load_engine(folder: Path, options: EngineOptions) -> Engine:
         from headrace.runtime.engine.fast.runner import FastRunner
 
         sequences, graphs = scheduler.max_batch_size, on_gpu and options.graphs is not False
-        fast = FastRunner(model, cache, context_tokens, sequences, step_tokens, graphs=graphs)
-        check_runner(fast, runner, model, sequences, min(context_tokens, step_tokens))
-        runner = fast
+        runner = FastRunner(model, cache, context_tokens, sequences, step_tokens, graphs=graphs)
+        check_runner(runner, model, cache, sequences, min(context_tokens, step_tokens))
     return Engine(
         model,
         runner,

@@ -20,6 +20,7 @@ from headrace.core.requests import TokenRequest
 from headrace.core.text.tokenizer import Tokenizer
 from headrace.runtime.engine.loading import load_engine
 from headrace.runtime.engine.options import EngineOptions
+from support import gpu_rounding  # noqa: F401
 from support.tiny_models import LLAMA_3_ROPE, run, write_tiny_llm
 
 TEXT = "the quick brown fox jumps over the lazy dog"
@@ -189,7 +190,6 @@ def test_engine_loads_compressed_tensors_too(source, recipe, name, weights, inpu
     assert answer() == expected
 
 
-@pytest.mark.usefixtures("gpu_rounding")
 @pytest.mark.parametrize("options", [{}, {"recipe": "per-tensor", "kv_cache": True}], ids=str)
 def test_fast_path_answers_from_a_checkpoint_as_the_plain_one_does(source, recipe, options):
     folder, request = quantized(source, recipe(**options)), TokenRequest([5, 6, 7, 8], 3)

@@ -20,9 +20,8 @@ from headrace.runtime.engine.fast import context
 from headrace.runtime.engine.fast.runner import step_sizes
 from headrace.runtime.engine.model import Norm, PlainContext
 from headrace.runtime.engine.options import EngineOptions
+from support import gpu_rounding  # noqa: F401
 from support.tiny_models import LLAMA_3_ROPE, VOCAB_SIZE, run, write_tiny_model
-
-pytestmark = pytest.mark.usefixtures("gpu_rounding")
 
 
 def logits_of(monkeypatch, folder, **options):

@@ -74,6 +74,7 @@ class Server:
     """It gives the request's key."""
     poll: Callable[[float], list[tuple[object, list[int]]]]
     """Work for one step, or wait up to so many seconds, and give the answers that are whole."""
+    setting: str = ""
 
 
 @contextmanager
@@ -96,7 +97,7 @@ def ours(folder: Path, size: Size, **choices: Any) -> Iterator[Server]:
 
 @contextmanager
 def theirs(folder: Path, size: Size) -> Iterator[Server]:
-    """With its own choice of attention, graphs, overlap and batch size."""
+    """With its own choices. Without FlashAttention installed, it has no graphs and no overlap."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
     limits = {} if ON_GPU else {"num_blocks": 64, "max_batch_tokens": 64}
     with model.continuous_batching_context_manager(
@@ -112,17 +113,23 @@ def theirs(folder: Path, size: Size) -> Iterator[Server]:
                 raise RuntimeError(f"transformers failed: {result and result.error}")
             return [(result.request_id, result.generated_tokens)] if result else []
 
-        yield Server(manager.add_request, poll)
+        chosen = manager.continuous_batching_config
+        setting = (
+            f"attention {model.config._attn_implementation}, graphs {chosen.use_cuda_graph}, "
+            f"overlap {chosen.use_async_batching}"
+        )
+        yield Server(manager.add_request, poll, setting)
 
 
 CONTENDERS = {
     "FP8": partial(ours, kernels=True, overlap=True, dtype="float8"),
+    "transformers": theirs,
     "BF16: and overlap": partial(ours, kernels=True, overlap=True),
     "and CUDA graphs": partial(ours, kernels=True, overlap=False),
     "and fused kernels": partial(ours, kernels=True, overlap=False, graphs=False),
     "plain PyTorch": partial(ours, kernels=False, overlap=False),
-    "transformers": theirs,
 }
+"""In the order that they run, so that a shortage of time falls on those that matter least."""
 
 
 class Client:
@@ -132,11 +139,13 @@ class Client:
         self._random = Random(0)
 
     def shortfall(self, folder: Path) -> float:
-        prompts = {self._server.add(each): each for each in (self._prompt() for _ in range(8))}
+        """Of eight answers, from enough at once to fill the largest step."""
+        count = max(8, self._size.batch // 8)
+        prompts = {self._server.add(each): each for each in (self._prompt() for _ in range(count))}
         texts = []
         while prompts:
             texts += [prompts.pop(key) + answer for key, answer in self._whole(1)]
-        tokens = torch.tensor(texts, device=DEVICE)
+        tokens = torch.tensor(texts[:: count // 8], device=DEVICE)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
         with torch.inference_mode():
             logits = model(tokens).logits[:, self._size.tokens - 1 : -1].float()
@@ -155,8 +164,8 @@ class Client:
     def capacity(self, most_rps: float) -> tuple[float, float | None]:
         """The highest rate that held, and its P99."""
         size, low, high, held_p99_s = self._size, 0.0, most_rps, None
-        for trial in range(size.trials):
-            rate = (low + high) / 2 if trial else 0.8 * high
+        rate, trials = 0.8 * high, 0
+        while trials < size.trials and rate > most_rps / 100:
             gaps = [self._random.expovariate(rate) for _ in range(int(rate * size.trial_s) + 1)]
             latencies_s = self._latencies_s(np.cumsum(gaps), give_up_s=1.5 * size.objective_s)
             p99_s = float(np.quantile(latencies_s, 0.99))
@@ -164,6 +173,7 @@ class Client:
                 low, held_p99_s = rate, p99_s
             else:
                 high = rate
+            rate, trials = (low + high) / 2, trials + bool(low)
         return low, held_p99_s
 
     def _latencies_s(self, times_s: np.ndarray, give_up_s: float) -> list[float]:
@@ -191,6 +201,7 @@ class Client:
 
 def measure(name: str, folder: Path, size: Size) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as our engine does; it would stall on new shapes
     if not ON_GPU:
         runpy.run_path(str(CLONE / "tests/support/gpu_rounding.py"))
     with CONTENDERS[name](folder, size) as server:
@@ -200,7 +211,8 @@ def measure(name: str, folder: Path, size: Size) -> dict[str, Any]:
         quieten_collector()
         most_rps = client.saturated_rps()
         rps, p99_s = client.capacity(most_rps)
-    return {"rps": rps, "p99_s": p99_s, "saturated_rps": most_rps, "shortfall": shortfall}
+    found = {"rps": rps, "p99_s": p99_s, "saturated_rps": most_rps}
+    return found | {"shortfall": shortfall, "setting": server.setting}
 
 
 def write_model(folder: Path, size: Size) -> None:
@@ -215,13 +227,14 @@ def write_model(folder: Path, size: Size) -> None:
 def report(results: dict[str, dict[str, Any]]) -> None:
     baseline = results["transformers"].get("rps")
     print(f"{'':20} requests/s   P99 s   to transformers   with no objective")
-    for name, each in reversed(results.items()):
+    for name, each in ({"transformers": {}} | dict(reversed(results.items()))).items():
         if "failed" in each:
             print(f"{name:20} failed: {each['failed']}")
             continue
         p99 = f"{each['p99_s']:.2f}" if each["rps"] else "-"
         ratio = f"{each['rps'] / baseline:.2f}" if baseline else "-"
         print(f"{name:20} {each['rps']:10.1f} {p99:>7} {ratio:>17} {each['saturated_rps']:19.1f}")
+    print("transformers chose", results["transformers"].get("setting"))
     if (fp8 := results["FP8"].get("rps")) and (bf16 := results["BF16: and overlap"].get("rps")):
         print(f"FP8 to BF16: {fp8 / bf16:.2f}")
 

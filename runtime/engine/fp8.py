@@ -12,6 +12,7 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
 _SMALLEST_SCALE = 1e-12  # for a row of zeros
+_HEADROOM = 2.0**15  # or sums would overflow float16, which still holds each weight exactly
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,11 +79,12 @@ def make_scaled_linear(weight: Fp8Weight, bias: Tensor | None, dtype: torch.dtyp
 
 def make_emulated_linear(weight: Fp8Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
     """Every FP8 number is a 16-bit number too, so a plain product gives what an H100 would."""
-    product = make_linear(weight.values.to(torch.bfloat16), None, dtype)
+    product = make_linear(weight.values.to(torch.bfloat16) / _HEADROOM, None, dtype)
+    weight_scales = weight.scales * _HEADROOM
 
     def linear(rows: Tensor) -> Tensor:
         scales = row_scales(rows) if weight.input_scale is None else weight.input_scale
-        result = product(to_fp8(rows, scales).to(dtype)) * scales * weight.scales
+        result = product(to_fp8(rows, scales).to(dtype)) * (scales * weight_scales)
         return (result if bias is None else result + bias).to(dtype)
 
     return linear

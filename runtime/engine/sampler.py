@@ -47,7 +47,9 @@ def _penalize(logits: Tensor, sequence: Sequence) -> None:
         scores = logits[seen]
         logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
     if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.output_length:
-        counts = upload(sequence.output, logits.device).bincount(minlength=len(logits))
+        made = upload(sequence.output, logits.device)
+        # Not bincount, which waits for the device.
+        counts = torch.zeros_like(logits).index_add_(0, made, logits.new_ones(len(made)))
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
 
 

@@ -136,3 +136,12 @@ def test_every_launch_compiles_for_an_h100(tmp_path):
     assert all(each["shared_bytes"] <= 227 * 1024 for each in compiled)
     assert all(each["uses_tensor_cores"] == (each["name"] == "attend_tiles") for each in compiled)
     assert any(each["makes_fp8"] for each in compiled)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_emulated_fp8_product_holds_in_16_bits(dtype):
+    torch.manual_seed(0)
+    weight, rows = fp8.quantize(torch.randn(64, 2048) / 45), torch.randn(4, 2048).to(dtype)
+    expected = fp8.make_emulated_linear(weight, None, torch.float32)(rows.float())
+    found = fp8.make_emulated_linear(weight, None, dtype)(rows)
+    torch.testing.assert_close(found.float(), expected, atol=0.03, rtol=0)

@@ -33,7 +33,7 @@ serve: $(VENV)/.local
 	@exec $(BIN)/headrace serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 # The gateway's tests again, on a plain install: no torch, and tokenizers 1.0.
 test-plain: .venv-plain/.installed

@@ -9,7 +9,15 @@ from headrace.core.text.codec import TextCodec
 from support.models import SMALL
 
 # Before anything imports torch or OpenAI's Triton: the tests compute on the CPU on any machine.
-os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRITON_INTERPRET="1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`make test` runs two halves at once. The commands' tests are one, and mostly wait."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        is_command = item.path.parent.name == "control"
+        item.add_marker(pytest.mark.xdist_group("commands" if is_command else "parts"))
 
 
 @pytest.fixture(scope="session")

@@ -115,10 +115,8 @@ def _unpriced(costs: list[Cost], config: Config) -> list[str]:
     """Pools that did work for nothing, and were not said to be free."""
     found = []
     for each in grouped(costs, ("model", "pool")):
-        pool = (
-            config.pooled[each.model].pools.get(each.pool) if each.model in config.pooled else None
-        )
-        is_free = pool and pool.price and not any(pool.price.model_dump(exclude={"gpus"}).values())
+        price = config.price(each.model, each.pool)
+        is_free = price and not any(price.model_dump(exclude={"gpus"}).values())
         if each.tokens and not each.usd and not is_free:
             found.append(f"{each.model}/{each.pool}")
     return list(dict.fromkeys(found))

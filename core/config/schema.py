@@ -12,7 +12,7 @@ from pydantic import (
 
 from headrace.core.config.engines import EngineSettings, Gate
 from headrace.core.config.gateway import GatewaySettings
-from headrace.core.config.hybrid import ControlSettings, Probes
+from headrace.core.config.hybrid import ControlSettings, Price, Probes
 from headrace.core.config.pools import Pool
 from headrace.core.config.sections import (
     Name,
@@ -185,6 +185,11 @@ class Config(Section):
             for key, pool in model.pools.items()
             if pool.autoscale
         }
+
+    def price(self, model: str, pool: str) -> Price | None:
+        """Usage can outlive the model or the pool that it names."""
+        found = self.pooled[model].pools.get(pool) if model in self.pooled else None
+        return found.price if found else None
 
     def scaling_key(self, model: str, pool: str) -> str:
         """The same for all the models that share those replicas."""

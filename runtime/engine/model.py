@@ -126,7 +126,6 @@ class Model:
         positions = range(2 * architecture.layers)
         self._blocks = [load_block(position, weights, architecture) for position in positions]
         self.head = Head(weights, architecture)
-        self.is_fp8 = weights.has_fp8
 
     def __call__(self, tokens: Tensor, context: Context) -> Tensor:
         """Each token's last state, from which `head` makes its logits."""

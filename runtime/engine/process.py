@@ -83,7 +83,7 @@ class EngineProcess:
             for key, tokens, finished in news.answers
             if key in self._open
         ]
-        for key in self._open.keys() & news.failed if news.failed else ():
+        for key in self._open.keys() & news.failed:
             error = RequestError(Code.INTERNAL, "the engine ran out of memory")
             progress.append(Progress(self._open[key], [], True, error))
         for each in progress:

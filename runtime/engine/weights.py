@@ -34,7 +34,6 @@ class Weights:
         scaled: bool = False,
     ) -> None:
         """It `quantizes` the layers' weights that are not FP8 yet. `scaled` is for FP8 cores."""
-        self.has_fp8 = False
         self._quantizes = quantizes
         self._make_fp8 = make_scaled_linear if scaled else make_emulated_linear
         self.device = device
@@ -93,7 +92,6 @@ class Weights:
             return make_linear(torch.cat(plain) if len(plain) > 1 else plain[0], bias, self.dtype)
         if plain:
             raise SetupError(f"{' and '.join(modules)} must all be FP8, or none of them")
-        self.has_fp8 = True
         return self._make_fp8(join(quantized), bias, self.dtype)
 
 

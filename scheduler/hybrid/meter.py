@@ -43,11 +43,9 @@ class Meter:
 
     def seal(self, now_s: float) -> None:
         """End the batch. The oldest give way to it in the end, and the ledger then shows a gap."""
-        pooled = self.config.pooled
         for usage in self._usage.values():
-            pool = pooled[usage.model].pools.get(usage.pool) if usage.model in pooled else None
-            if pool and pool.price:
-                usage.usd = pool.price.of_tokens(usage.input_tokens, usage.output_tokens)
+            if price := self.config.price(usage.model, usage.pool):
+                usage.usd = price.of_tokens(usage.input_tokens, usage.output_tokens)
         self._number += 1
         batch = Batch(
             number=self._number,
@@ -78,10 +76,8 @@ class Meter:
 def capacity_of(config: Config, sharers: list[tuple[str, str]], replicas: int) -> Capacity:
     """Models that share a replica pay for it once, at the highest price that any of them names."""
     gpus = usd_per_hour = 0.0
-    pooled = config.pooled
     for model, name in sharers:
-        pool = pooled[model].pools.get(name) if model in pooled else None
-        if pool and (price := pool.price):
+        if price := config.price(model, name):
             ranks = config.models[model].in_pool(name).engine.ranks if model in config.models else 1
             each = (price.gpus or ranks) if price.usd_per_gpu_hour else 0
             gpus = max(gpus, each)

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import operator
 import os
+import re
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import fields
@@ -38,6 +39,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.enable_channelz", 0),
     ("grpc.use_local_subchannel_pool", 1),
 )
+_REFUSAL = re.compile(r"\b(inputs?|outputs?|batch-size|parameter|vocabulary|prompt|must)\b")
 _TRANSPORT_WORDS = (
     "Socket closed",
     "Connection reset",
@@ -57,9 +59,8 @@ class TritonUpstream:
             )
         else:
             self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
-        self._headers = grpc.aio.Metadata(
-            wire.ERRORS_AS_STATUS, *([("authorization", f"Bearer {key}")] if key else [])
-        )
+        # Never `triton_grpc_error`: before 2.68, Triton then uses freed memory after an error.
+        self._headers = grpc.aio.Metadata(*([("authorization", f"Bearer {key}")] if key else []))
         self.watched: dict[_GrpcCall, float] = {}
         """Calls that have a far deadline."""
         self._is_sweeping = False
@@ -165,6 +166,13 @@ def _serialized_settings(settings: tuple[Any, ...]) -> bytes:
     return bytes(message.SerializeToString())
 
 
+def _code_of(problem: str, response: Message) -> Code:
+    """A gateway names the code of an error on a stream. Triton gives only its words."""
+    if named := Code.__members__.get(wire.string(response, "error_code")):
+        return named
+    return Code.INVALID_ARGUMENT if _REFUSAL.search(problem) else Code.INTERNAL
+
+
 class _GrpcCall:
     __slots__ = ("_call", "_ending", "_upstream", "_whole", "tokens")
 
@@ -208,8 +216,8 @@ class _GrpcCall:
             raise self._failure(error) from None
         if raw is grpc.aio.EOF:
             return None
-        if problem := wire.streamed_error(raw):  # from a server too old to know the header
-            raise RequestError(Code.INTERNAL, problem)
+        if problem := wire.streamed_error(raw):
+            raise RequestError(_code_of(problem, wire.parse_streamed(raw)), problem)
         return raw
 
 

@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 
 from pydantic import BaseModel
 
+from headrace.control.rollouts.probes import Baselines
 from headrace.control.rollouts.traffic import Traffic
 from headrace.core.config.hybrid import ControlSettings
 from headrace.core.errors import SetupError
@@ -19,6 +20,13 @@ from headrace.core.steering import Steering
 FORMAT = 1
 
 Document = TypeVar("Document", bound=BaseModel)
+
+# The key of each kind of document. These are part of the format, whatever the classes are called.
+_KINDS: dict[type[BaseModel], str] = {
+    Baselines: "Baselines",
+    Steering: "Steering",
+    Traffic: "Traffic",
+}
 
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -73,18 +81,18 @@ class State:
 
     def read(self, kind: type[Document], name: str) -> Document:
         query = "SELECT body FROM documents WHERE kind = ? AND name = ?"
-        row = self.db.execute(query, (kind.__name__, name)).fetchone()
+        row = self.db.execute(query, (_KINDS[kind], name)).fetchone()
         return kind.model_validate_json(row[0]) if row else kind()
 
     def names(self, kind: type[BaseModel]) -> list[str]:
         query = "SELECT name FROM documents WHERE kind = ? ORDER BY name"
-        return [name for (name,) in self.db.execute(query, (kind.__name__,))]
+        return [name for (name,) in self.db.execute(query, (_KINDS[kind],))]
 
     def write(self, name: str, document: BaseModel) -> None:
         self.db.execute(
             "INSERT INTO documents VALUES (?, ?, ?) "
             "ON CONFLICT DO UPDATE SET body = excluded.body WHERE body != excluded.body",
-            (type(document).__name__, name, document.model_dump_json()),
+            (_KINDS[type(document)], name, document.model_dump_json()),
         )
 
     def publish(self, gateways: int | None = None) -> Steering:

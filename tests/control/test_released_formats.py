@@ -1,0 +1,121 @@
+"""What a release has stored still opens. That release wrote the files in tests/released."""
+
+import ast
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from headrace.builders.quality.scores import Scores
+from headrace.builders.repository.check import find_problems
+from headrace.builders.repository.reading import read_config
+from headrace.builders.store import Manifest, Store
+from headrace.control.plane.state import State
+from headrace.control.rollouts.probes import Baselines
+from headrace.control.rollouts.traffic import Traffic
+from headrace.control.simulation.profiles import Profile, find_profile
+from headrace.core.config.loading import load_config
+from headrace.core.config.schema import Classifier, Encoder
+from headrace.core.state_folder import StateFolder
+from headrace.core.steering import Override, Steering
+from headrace.runtime.settings import Routes, TrainedHead, from_parameters
+from headrace.scheduler.access.keys import KeyFile
+from support.served import headrace, serving
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(ROOT / "tests/released/a69fd08", tmp_path / "stored")
+
+
+def test_config(stored):
+    config = load_config(stored / "fleet.yaml")
+    assert config.models["chat"].weights == {"own": 1, "next": 0, "vendor": 0}
+    assert config.price("chat", "vendor").usd_per_million_output_tokens == 0.4
+    assert (config.default_intent, config.intents["grammar"].max_tokens) == ("talk", 64)
+    assert (config.gateway.keys_file, config.classifier.head) == (
+        str(stored / "keys.json"),
+        str(stored / "head.json"),
+    )
+
+
+def test_keys(stored):
+    written = json.loads((stored / "keys.json").read_text())
+    keys = KeyFile.read(stored / "keys.json")
+    assert keys.model_dump(exclude_none=True) == written
+    assert (keys.keys["shop"].inside_only, keys.keys["operator"].admin) == (True, True)
+
+
+def test_weights(stored):
+    weights = StateFolder(load_config(stored / "fleet.yaml").control).read_weights()
+    assert weights.gateways == 2
+    assert weights.models == {"chat": Override(barred={"vendor"}, candidate="next", share=0.25)}
+
+
+def test_control_state_keeps_its_rollouts_baselines_and_weights(stored):
+    with State(load_config(stored / "fleet.yaml").control) as state:
+        traffic, published = state.read(Traffic, "chat"), state.folder.read_weights()
+        assert state.read(Baselines, "chat").answers == {"own": {"a probe": ["an answer"]}}
+        assert state.read(Steering, "") == state.publish() == published
+    assert (list(traffic.barred), traffic.active.stage.share) == (["vendor"], 0.25)
+    assert traffic.active.stage.evidence.control.answered == 30
+
+
+def test_control_state_keeps_its_ledger(stored):
+    report = json.loads(headrace("cost", "-c", stored / "fleet.yaml", "--json").stdout)
+    assert report["usd"] == pytest.approx(12.000231)
+    assert [(row["pool"], row["purpose"], row["output_tokens"]) for row in report["rows"]] == [
+        ("own", "served", 4000),
+        ("vendor", "served", 400),
+        ("vendor", "shadow", 40),
+    ]
+
+
+def test_history_manifest_and_repository_are_served_by_real_triton(stored):
+    version = Store(stored / "built.build").current("local")
+    assert Manifest.read(version).models["tiny"].context_tokens == 256
+    assert find_problems(version / "repository") == []
+    with serving(stored, "-c", stored / "built.yaml") as served:
+        asked = headrace("ask", "--address", served.grpc, "-m", "echo", "--json", "the cat")
+        (replica,) = served.status()["replicas"]
+    assert json.loads(asked.stdout)["num_output_tokens"] == 4
+    assert replica["name"] == f"local-0@{version.name}"
+
+
+def test_encoders_and_router_of_a_repository(stored):
+    def settings(kind, name):
+        parameters = read_config(stored / "repository" / name / "config.pbtxt").parameters
+        return from_parameters(kind, {key: each.string_value for key, each in parameters.items()})
+
+    assert settings(Classifier, "classifier").default_intent == "chat"
+    assert settings(Encoder, "embed").source == "Xenova/all-MiniLM-L6-v2"
+    routes = Routes.model_validate_json((stored / "repository/router/1/routes.json").read_bytes())
+    assert routes.intents["grammar"].model == "small"
+
+
+def test_classes_that_a_repository_imports_are_where_they_were(stored):
+    """Those modules import only inside Triton, so they are read and not run."""
+    scripts = [ast.parse(path.read_text()) for path in stored.glob("repository/*/1/model.py")]
+    imports = [node for each in scripts for node in each.body if isinstance(node, ast.ImportFrom)]
+    assert len(imports) == 3
+    for node in imports:
+        module = ROOT.joinpath(*node.module.split(".")[1:]).with_suffix(".py")
+        assert f"\nclass {node.names[0].name}" in module.read_text()
+
+
+def test_scores(stored):
+    scores = Scores.load(stored / "scores.npz")
+    assert (len(scores.windows), len(scores.tokens), scores.top_ids.shape) == (2, 34, (32, 128))
+
+
+def test_classifier_head(stored):
+    head = TrainedHead.read(stored / "head.json")
+    assert (head.labels, len(head.weights[0])) == (["chat", "grammar"], 384)
+    assert head.threshold == pytest.approx(0.61, abs=0.01)
+
+
+def test_profile(stored):
+    assert find_profile(str(stored / "profile.json")) == Profile(5, 0.02, 0.01, 2e-5, 1e-7, 400_000)

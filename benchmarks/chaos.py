@@ -31,8 +31,8 @@ from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import RequestError
 from headrace.core.hub import fetch_text_files
 from headrace.core.text.tokenizer import Tokenizer
-from headrace.scheduler import wire
-from headrace.scheduler.upstreams.triton import TritonUpstream
+from headrace.scheduler.upstreams.triton import wire
+from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAULTS = ("kill", "freeze", "slow", "restart")

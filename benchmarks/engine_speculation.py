@@ -11,10 +11,10 @@ import statistics
 import time
 from pathlib import Path
 
-from headrace.core.config.loading import load_config
+from headrace.builders.tables import read_texts
+from headrace.control.config_file import load_config
 from headrace.core.hub import fetch_llm
 from headrace.core.requests import TextRequest, TokenRequest
-from headrace.core.tables import read_texts
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.completion import Completion
 from headrace.core.text.scores import as_typed

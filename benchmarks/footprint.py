@@ -14,8 +14,8 @@ import uvloop
 from processes import cpu_s, free_port, memory_mb, running
 
 from headrace.core.contracts.text import INPUTS
-from headrace.scheduler import wire
-from headrace.scheduler.upstreams.triton import TritonUpstream
+from headrace.scheduler.upstreams.triton import wire
+from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 
 MODELS, REPLICAS, STREAMS, WATCHED_S = 25, 250, 5000, 15
 

@@ -27,7 +27,7 @@ from headrace.control.traffic.workloads import at_rate, synthetic
 from headrace.core.config.schema import Llm
 from headrace.core.config.sections import Objectives
 from headrace.core.files import replace_file
-from headrace.scheduler.hybrid.messages import Tally, bucket_of
+from headrace.scheduler.telemetry.reports import Tally, bucket_of
 
 FAULTS = {
     "5% errors": ("error_share", 0.05),

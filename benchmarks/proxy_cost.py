@@ -25,7 +25,7 @@ from relay import SERVICE
 
 from headrace.core.contracts import text, tokens
 from headrace.core.requests import TokenRequest
-from headrace.scheduler import wire
+from headrace.scheduler.upstreams.triton import wire
 
 Send = Callable[[], Awaitable[None]]
 

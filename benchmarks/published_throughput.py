@@ -10,10 +10,10 @@ import statistics
 import sys
 from pathlib import Path
 
+from headrace.builders.tables import read_table
 from headrace.control.simulation.batcher import Batcher, Sequence
 from headrace.control.simulation.profiles import find_profile
 from headrace.control.traffic.workloads import Request
-from headrace.core.tables import read_table
 
 COLUMNS = ("model", "precision", "tp", "input_tokens", "output_tokens", "output_tokens_per_s")
 REQUESTS = 3000

@@ -26,8 +26,8 @@ from headrace.control.traffic.workloads import Request
 from headrace.core.contracts import tokens
 from headrace.core.contracts.model_config import declare
 from headrace.core.contracts.tensors import Inputs
-from headrace.scheduler import wire
 from headrace.scheduler.policy.jobs import prefix_hashes
+from headrace.scheduler.upstreams.triton import wire
 
 MODEL = "llm"
 BLOCK_TOKENS = 32

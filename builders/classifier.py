@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.builders.tables import read_table
 from headrace.core.config.schema import Encoder
 from headrace.core.errors import ConfigError
-from headrace.core.tables import read_table
 from headrace.runtime.classifier import IntentClassifier, Verdict, embed_starts, fit_head
 from headrace.runtime.encoder import SentenceEncoder, Vectors
 from headrace.runtime.settings import TrainedHead

@@ -13,12 +13,12 @@ import torch
 import transformers
 
 from headrace.builders.recipes import planned_format
+from headrace.builders.tables import read_texts
 from headrace.core.checkpoint import Architecture
 from headrace.core.config.engines import Quantization
 from headrace.core.errors import SetupError
 from headrace.core.fp8 import Fp8Format
 from headrace.core.hub import TOKENIZER_FILES, files_in
-from headrace.core.tables import read_texts
 from headrace.core.text.tokenizer import Tokenizer
 
 with warnings.catch_warnings(action="ignore"):  # about every optional package that is absent

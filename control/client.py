@@ -8,9 +8,9 @@ from typing import Any
 
 from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import SetupError
-from headrace.scheduler import wire
 from headrace.scheduler.policy.health import Lost
-from headrace.scheduler.upstreams.triton import TritonUpstream
+from headrace.scheduler.upstreams.triton import wire
+from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 
 _TIMEOUT_S = 600
 

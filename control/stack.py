@@ -21,21 +21,21 @@ from headrace.core.config.pools import OpenAiServer
 from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.scheduler.access.gate import load_keys
-from headrace.scheduler.catalog import Codecs
-from headrace.scheduler.discovery import configured_services, discovering
-from headrace.scheduler.fleet import Fleet, configured_replicas
-from headrace.scheduler.gateway import (
+from headrace.scheduler.app.gateway import (
     Endpoints,
     Gateway,
     check_ports,
     run_gateway,
     spare_the_collector,
 )
-from headrace.scheduler.replica import ReplicaSpec
-from headrace.scheduler.service import Setup
-from headrace.scheduler.tls import client_context
-from headrace.scheduler.upstreams.openai import read_key
-from headrace.scheduler.workers.hub import run_workers
+from headrace.scheduler.app.workers.hub import run_workers
+from headrace.scheduler.fleet.discovery import configured_services, discovering
+from headrace.scheduler.fleet.fleet import Fleet, configured_replicas
+from headrace.scheduler.fleet.replica import ReplicaSpec
+from headrace.scheduler.frontends.service import Setup
+from headrace.scheduler.pipeline.catalog import Codecs
+from headrace.scheduler.transport.tls import client_context
+from headrace.scheduler.upstreams.openai.upstream import read_key
 
 logger = logging.getLogger(__name__)
 

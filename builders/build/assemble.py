@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace.builders.build.llm_plan import REPORT, LlmPlan
-from headrace.builders.build.plan import PoolPlan
+from headrace.builders.build.plan import BuildPlan
 from headrace.builders.build.sources import Source
 from headrace.builders.build.steps import fingerprint
+from headrace.builders.machine import compute_capability, installed_version
 from headrace.builders.repository.check import find_problems
 from headrace.builders.repository.files import (
     ENGINE,
@@ -29,10 +30,9 @@ from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.core.files import locked, new_folder
 from headrace.core.hub import TEXT_FILES, files_in
-from headrace.core.machine import compute_capability, installed_version
 from headrace.core.names import CLASSIFIER
 
-Probe = Callable[[PoolPlan, Path], Mapping[str, dict[str, Any]]]
+Probe = Callable[[BuildPlan, Path], Mapping[str, dict[str, Any]]]
 """Serves a draft repository, and gives a report for each LLM, or raises."""
 
 
@@ -48,7 +48,7 @@ def settings_fingerprint(config: Config, pool: str) -> str:
 
 
 class Assembly:
-    def __init__(self, plan: PoolPlan) -> None:
+    def __init__(self, plan: BuildPlan) -> None:
         self._plan = plan
         self._cache = plan.store.cache
         self._engines = {

@@ -7,16 +7,16 @@ from pathlib import Path
 from headrace.builders.build.limits import weight_bytes
 from headrace.builders.build.sources import Source
 from headrace.builders.build.steps import OUT, Step, fingerprint
+from headrace.builders.machine import compute_capability
 from headrace.builders.quality.grammar import grammar_files
 from headrace.builders.recipes import planned_format
+from headrace.builders.tables import read_texts
 from headrace.builders.tensorrt.engine import BATCH_TOKENS, compile_command
 from headrace.core.checkpoint import Architecture
 from headrace.core.config.engines import Gate, Quantization
 from headrace.core.config.schema import Intent, Llm
 from headrace.core.errors import ConfigError
 from headrace.core.files import checksum
-from headrace.core.machine import compute_capability
-from headrace.core.tables import read_texts
 
 SCORES, REPORT = "scores.npz", "report.json"
 

@@ -10,16 +10,16 @@ from headrace.builders.build import limits
 from headrace.builders.build.llm_plan import LlmPlan
 from headrace.builders.build.sources import Source
 from headrace.builders.build.steps import Step
+from headrace.builders.machine import compute_capability, installed_version
 from headrace.builders.store import Store
 from headrace.builders.tensorrt.limits import check_parallelism, check_runtime
 from headrace.core.config.schema import Checkpoint, Config, Llm
 from headrace.core.errors import ConfigError, SetupError
-from headrace.core.machine import compute_capability, installed_version
 
 _EXTRAS = {"torch": "build", "transformers": "build", "nvidia-modelopt": "build"}
 
 
-class PoolPlan:
+class BuildPlan:
     def __init__(self, config: Config, config_path: Path, pool: str, *, dry_run: bool) -> None:
         self.config = config
         self.pool = pool
@@ -78,7 +78,7 @@ class PoolPlan:
         return settled
 
 
-def check_machine(plans: Sequence[PoolPlan]) -> None:
+def check_machine(plans: Sequence[BuildPlan]) -> None:
     """That the tools, the GPU and the disk are here for the steps that are left."""
     cache = plans[0].store.cache
     steps = {each.name: each for plan in plans for each in plan.steps if not each.is_done(cache)}

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from headrace.builders.machine import installed_version
 from headrace.core.errors import SetupError
 from headrace.core.files import locked
-from headrace.core.machine import installed_version
 
 OUT = "{out}"
 """In a command: the folder to make. Commands run in the cache, and name other steps from there."""

@@ -9,12 +9,12 @@ from typing import Self
 
 import numpy as np
 
+from headrace.builders.quality.intervals import bootstrap
 from headrace.builders.quality.report import Measures
+from headrace.builders.tables import read_table, read_texts
 from headrace.core.config.schema import Intent
 from headrace.core.errors import ConfigError
-from headrace.core.intervals import bootstrap
 from headrace.core.requests import TextRequest, TokenRequest
-from headrace.core.tables import read_table, read_texts
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.completion import Completion
 from headrace.core.text.scores import as_typed, drawn_counts, gleu

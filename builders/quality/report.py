@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from headrace.builders.quality.intervals import Estimate, bootstrap
 from headrace.builders.quality.scores import Array, Scores
 from headrace.core.config.engines import Gate
-from headrace.core.intervals import Estimate, bootstrap
 
 Measures = dict[str, Estimate]
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class GateReport:
     measures: Measures
     limits: Mapping[str, float]
     """By the gate's own key, such as max_kl."""
@@ -69,7 +69,7 @@ def mean(totals: Array, counts: Array) -> Estimate:
     return bootstrap(np.column_stack([totals, counts]), lambda total: total[0] / total[1])
 
 
-def judge(measures: Measures, gate: Gate) -> Report:
+def judge(measures: Measures, gate: Gate) -> GateReport:
     """Floors apply only where there is no baseline: a model is not blamed for its original."""
     keys = ["max_perplexity", "min_accuracy"]
     if "agreement" in measures:
@@ -80,4 +80,4 @@ def judge(measures: Measures, gate: Gate) -> Report:
         value = measures[key[4:]].value
         if not (value <= limit if key.startswith("max") else value >= limit):  # NaN fails too
             failures.append(f"{key[4:]} is {value:.4g}, and {key} is {limit:g}")
-    return Report(measures, limits, failures)
+    return GateReport(measures, limits, failures)

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.builders.tables import read_texts
 from headrace.core.errors import ConfigError, SetupError
 from headrace.core.files import replace_file
-from headrace.core.tables import read_texts
 from headrace.core.text.codec import TextCodec
 
 OWN_TEXTS = Path(str(resources.files(__package__) / "texts.txt"))

@@ -14,7 +14,7 @@ from headrace.builders.quality.report import Measures, mean
 from headrace.builders.quality.scores import Scores, Windows
 from headrace.core.errors import RequestError, SetupError
 from headrace.core.requests import TokenRequest
-from headrace.scheduler.upstreams.triton import TritonUpstream
+from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 
 _AT_ONCE = 32
 _TIMEOUT_S = 600

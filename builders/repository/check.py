@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from headrace.builders.machine import compute_capability, installed_version
 from headrace.builders.repository.reading import built_engine, config_paths, read_config
 from headrace.builders.store import MANIFEST, Manifest, checksums
 from headrace.builders.tensorrt.model_config import BACKEND, ENGINE_PARAMETER, REQUIRED_PARAMETERS
 from headrace.core.contracts.model_config import ModelConfig, wire_datatype
 from headrace.core.errors import SetupError
-from headrace.core.machine import compute_capability, installed_version
-from headrace.scheduler.model_configs import callees, parameter
+from headrace.scheduler.fleet.model_configs import callees, parameter
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
 _NEEDED = ("gpt_model_type", ENGINE_PARAMETER)

@@ -10,7 +10,7 @@ from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.builders.tensorrt.model_config import BACKEND, ENGINE_PARAMETER
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import SetupError
-from headrace.scheduler.model_configs import parameter
+from headrace.scheduler.fleet.model_configs import parameter
 
 
 def config_paths(repository: Path) -> list[Path]:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace.builders.build.assemble import Assembly
-from headrace.builders.build.plan import PoolPlan, check_machine
+from headrace.builders.build.plan import BuildPlan, check_machine
+from headrace.control.config_file import DEFAULT_CONFIG, load_config
 from headrace.control.local.requirements import check_local_serving
 from headrace.control.terminal import console, notes, print_json
-from headrace.core.config.loading import DEFAULT_CONFIG, load_config
 from headrace.core.errors import ConfigError, suggest
 
 
@@ -27,7 +27,7 @@ def build(
     if not config.built_pools:
         raise ConfigError("every pool is a `triton` pool; add `build: true` to those that are ours")
     path = config_path or DEFAULT_CONFIG
-    plans = [PoolPlan(config, path, pool, dry_run=dry_run) for pool in pools or config.built_pools]
+    plans = [BuildPlan(config, path, pool, dry_run=dry_run) for pool in pools or config.built_pools]
     if dry_run:
         _show(plans, as_json=as_json)
         return
@@ -50,7 +50,7 @@ def build(
         print_json({"pools": results})
 
 
-def _build(plan: PoolPlan, *, probe: bool) -> dict[str, Any]:
+def _build(plan: BuildPlan, *, probe: bool) -> dict[str, Any]:
     ran = []
     for name, llm in plan.llms.items():
         for step in llm.steps:
@@ -85,7 +85,7 @@ def _progress(task: str) -> Iterator[None]:
     notes.print(f"{task} took {time.monotonic() - started_s:.0f} s")
 
 
-def _show(plans: list[PoolPlan], *, as_json: bool) -> None:
+def _show(plans: list[BuildPlan], *, as_json: bool) -> None:
     described: list[dict[str, Any]] = [
         {
             "pool": plan.pool,

@@ -6,11 +6,11 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
+from headrace.builders.tables import read_texts
+from headrace.control.config_file import load_config
 from headrace.control.local.requirements import require_extra
 from headrace.control.terminal import console, notes, print_json, printable
-from headrace.core.config.loading import load_config
 from headrace.core.files import replace_file
-from headrace.core.tables import read_texts
 
 
 def train(

@@ -5,13 +5,13 @@ import logging
 import signal
 from pathlib import Path
 
+from headrace.control.config_file import load_config
 from headrace.control.plane.prober import probe_sets
 from headrace.control.plane.process import run_control
 from headrace.control.plane.state import State
 from headrace.control.terminal import notes
-from headrace.core.config.loading import load_config
 from headrace.core.errors import ConfigError, HeadraceError
-from headrace.scheduler.logs import log_to_stderr
+from headrace.scheduler.telemetry.logs import log_to_stderr
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from headrace.control.config_file import load_config
 from headrace.control.costs.ledger import Ledger
 from headrace.control.costs.statement import (
     DIMENSIONS,
@@ -23,7 +24,6 @@ from headrace.control.reports.pages import Rows, print_table, write_csv, write_p
 from headrace.control.reports.plots import line_plot
 from headrace.control.reports.rollouts import moment
 from headrace.control.terminal import console, print_json, printable
-from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError, SetupError, suggest
 

@@ -7,12 +7,12 @@ from rich.table import Table
 from headrace.control.client import Reply, ask
 from headrace.control.commands.ask import summary
 from headrace.control.commands.serve import with_options
+from headrace.control.config_file import load_config
 from headrace.control.stack import Stack
 from headrace.control.terminal import console, notes, print_json, printable
-from headrace.core.config.loading import load_config
 from headrace.core.names import ENSEMBLE
-from headrace.scheduler.gateway import Endpoints
-from headrace.scheduler.logs import log_to_stderr
+from headrace.scheduler.app.gateway import Endpoints
+from headrace.scheduler.telemetry.logs import log_to_stderr
 
 PROMPTS = (
     "You have an issues.",

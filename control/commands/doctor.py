@@ -10,23 +10,23 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from headrace.builders.machine import installed_version, visible_gpus
 from headrace.builders.repository.check import find_problems
 from headrace.builders.repository.files import REPOSITORY
 from headrace.builders.tensorrt import installed
+from headrace.control.config_file import load_config
 from headrace.control.local.plan import plan_slots
 from headrace.control.local.requirements import check_local_serving
 from headrace.control.local.versions import check_architecture, starting_version, with_built_text
 from headrace.control.terminal import console, print_json, printable
-from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError, SetupError
 from headrace.core.hub import fetch_text_files
-from headrace.core.machine import installed_version, visible_gpus
 from headrace.scheduler.access.gate import load_keys
-from headrace.scheduler.catalog import Codecs
-from headrace.scheduler.fleet import Fleet, configured_replicas
-from headrace.scheduler.gateway import check_ports
-from headrace.scheduler.replica import ReplicaSpec
+from headrace.scheduler.app.gateway import check_ports
+from headrace.scheduler.fleet.fleet import Fleet, configured_replicas
+from headrace.scheduler.fleet.replica import ReplicaSpec
+from headrace.scheduler.pipeline.catalog import Codecs
 
 _SHARED_MEMORY_MB_PER_REPLICA = 64
 

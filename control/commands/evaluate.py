@@ -9,12 +9,12 @@ from rich.table import Table
 
 from headrace.builders.quality.evaluation import Evaluation
 from headrace.builders.quality.grammar import GrammarSet
-from headrace.builders.quality.report import Report, judge
+from headrace.builders.quality.report import GateReport, judge
 from headrace.builders.quality.scores import OWN_TEXTS, Scores
+from headrace.control.config_file import load_config
 from headrace.control.local.requirements import require_extra
 from headrace.control.terminal import console, notes, print_json
 from headrace.core.config.engines import Gate
-from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Checkpoint
 from headrace.core.errors import ConfigError
 from headrace.core.files import replace_file
@@ -67,7 +67,7 @@ def evaluate(
         if save:
             scores.save(save)
 
-    verdict = judge(measures, gate) if gated else Report(measures, {}, [])
+    verdict = judge(measures, gate) if gated else GateReport(measures, {}, [])
     if report:
         replace_file(report, json.dumps(verdict.as_json(), indent=2))
     if as_json:
@@ -99,7 +99,7 @@ def _search(folder: Path, original: str, baseline: Scores, gate: Gate, *, as_jso
         notes.print("It passes as it is.")
 
 
-def _show(report: Report) -> None:
+def _show(report: GateReport) -> None:
     limits = {key[4:]: f"{key[:3]} {limit:g}" for key, limit in report.limits.items()}
     table = Table("measure", "value", "95% interval", "limit", box=box.SIMPLE_HEAD)
     for name, each in report.measures.items():

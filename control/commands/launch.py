@@ -15,11 +15,11 @@ from headrace.builders.repository.check import find_problems
 from headrace.builders.repository.reading import read_topology
 from headrace.builders.store import MANIFEST, in_use
 from headrace.control.commands.repository import choose_pool, find_repository
+from headrace.control.config_file import load_config
 from headrace.control.local.launch import Listen, triton_command
 from headrace.control.local.requirements import check_local_serving
 from headrace.control.local.versions import starting_version
 from headrace.control.terminal import notes
-from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.core.files import replace_file

@@ -9,6 +9,7 @@ from typing import Any
 from rich.progress import track
 
 from headrace.builders.recipes import planned_format
+from headrace.builders.tables import read_texts
 from headrace.builders.tensorrt.limits import check_compilable, check_parallelism
 from headrace.control.local.requirements import require_extra
 from headrace.control.terminal import notes, print_json, quiet_stdout
@@ -18,7 +19,6 @@ from headrace.core.config.schema import Checkpoint
 from headrace.core.errors import ConfigError
 from headrace.core.files import new_folder, require_new
 from headrace.core.hub import fetch_llm, fetch_text_files
-from headrace.core.tables import read_texts
 
 
 def quantize(

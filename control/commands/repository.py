@@ -9,8 +9,8 @@ from rich.table import Table
 from headrace.builders.repository.check import find_problems
 from headrace.builders.repository.files import REPOSITORY, repository_files, write_repository
 from headrace.builders.store import MANIFEST, BuiltModel, Manifest, Store
+from headrace.control.config_file import load_config
 from headrace.control.terminal import console, notes, print_json, printable
-from headrace.core.config.loading import load_config
 from headrace.core.errors import ConfigError, SetupError, suggest
 
 

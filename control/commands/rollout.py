@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from headrace.control.config_file import load_config
 from headrace.control.plane.process import is_running
 from headrace.control.plane.state import State
 from headrace.control.reports.rollouts import describe, print_traffic
@@ -14,7 +15,6 @@ from headrace.control.rollouts.probes import Baselines
 from headrace.control.rollouts.rollout import Rollout, Stage
 from headrace.control.rollouts.traffic import Traffic
 from headrace.control.terminal import notes, print_json
-from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError, SetupError, suggest
 

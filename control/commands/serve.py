@@ -8,18 +8,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from headrace.control.config_file import load_config
 from headrace.control.stack import Stack
 from headrace.control.terminal import notes
 from headrace.core.addresses import ReplicaAddress
-from headrace.core.config.loading import load_config
 from headrace.core.config.pools import OpenAiServer
 from headrace.core.config.schema import Config
 from headrace.core.config.sections import Objectives
 from headrace.core.errors import ConfigError
-from headrace.scheduler.gateway import Endpoints
-from headrace.scheduler.logs import log_to_stderr
-from headrace.scheduler.replica import ReplicaSpec
-from headrace.scheduler.upstreams.openai import read_key
+from headrace.scheduler.app.gateway import Endpoints
+from headrace.scheduler.fleet.replica import ReplicaSpec
+from headrace.scheduler.telemetry.logs import log_to_stderr
+from headrace.scheduler.upstreams.openai.upstream import read_key
 
 
 def serve(

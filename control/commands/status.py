@@ -16,7 +16,7 @@ from rich.text import Text
 from headrace.control.terminal import console, print_json, printable
 from headrace.core.errors import SetupError
 from headrace.core.names import KEY_VARIABLE
-from headrace.scheduler.tls import client_context, tls_from_environment
+from headrace.scheduler.transport.tls import client_context, tls_from_environment
 
 _WATCH_PERIOD_S = 1.0
 _TIMEOUT_S = 5.0

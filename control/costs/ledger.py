@@ -6,7 +6,7 @@ import sqlite3
 from collections import defaultdict
 from dataclasses import astuple, dataclass
 
-from headrace.scheduler.hybrid.messages import Batch, Capacity, Report, Usage
+from headrace.scheduler.telemetry.reports import Batch, Capacity, GatewayReport, UsageRow
 
 SILENT_S = 10.0
 
@@ -28,7 +28,7 @@ class Ledger:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def record(self, report: Report) -> list[Batch]:
+    def record(self, report: GatewayReport) -> list[Batch]:
         """Give the batches that had not been recorded before."""
         query = "SELECT number, end_s FROM processes WHERE process = ?"
         number, end_s = self._db.execute(query, (report.process,)).fetchone() or (0, None)
@@ -73,13 +73,13 @@ class Ledger:
         first, last = self._db.execute("SELECT min(start_s), max(end_s) FROM processes").fetchone()
         return None if first is None else (first, last)
 
-    def usage(self, start_s: float, end_s: float) -> list[Usage]:
+    def usage(self, start_s: float, end_s: float) -> list[UsageRow]:
         query = (
             "SELECT model, pool, tenant, purpose, sum(requests), sum(input_tokens), "
             "sum(output_tokens), sum(estimated_tokens), sum(usd) FROM usage "
             "WHERE minute >= ? AND minute < ? GROUP BY model, pool, tenant, purpose"
         )
-        return [Usage(*row) for row in self._db.execute(query, (start_s / 60, end_s / 60))]
+        return [UsageRow(*row) for row in self._db.execute(query, (start_s / 60, end_s / 60))]
 
     def held(self, start_s: float, end_s: float) -> dict[Sharers, tuple[float, float]]:
         """GPU-hours and dollars. All gateways see one fleet, so the one that saw most counts."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from headrace.control.costs.ledger import Ledger
 from headrace.core.config.schema import Config
-from headrace.scheduler.hybrid.messages import Usage
+from headrace.scheduler.telemetry.reports import UsageRow
 
 DIMENSIONS = ("model", "pool", "tenant")
 ALL = "(all)"
@@ -117,7 +117,7 @@ def break_evens(costs: Sequence[Cost], config: Config, seconds: float) -> list[B
     return found
 
 
-def _of_usage(usage: Usage) -> Cost:
+def _of_usage(usage: UsageRow) -> Cost:
     return Cost(
         usage.model,
         usage.pool,

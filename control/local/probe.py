@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.builders.build.llm_plan import SCORES, LlmPlan
-from headrace.builders.build.plan import PoolPlan
+from headrace.builders.build.plan import BuildPlan
 from headrace.builders.quality.report import judge
 from headrace.builders.quality.scores import OWN_TEXTS, Scores, read_windows
 from headrace.builders.quality.served import served_measures
@@ -17,8 +17,8 @@ from headrace.core.errors import RequestError, SetupError
 from headrace.core.requests import TokenRequest
 from headrace.core.text.codec import TextCodec
 from headrace.runtime.settings import GPU_SHARE_VARIABLE
-from headrace.scheduler import wire
-from headrace.scheduler.upstreams.triton import TritonUpstream
+from headrace.scheduler.upstreams.triton import wire
+from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 
 _WARM_UP_TIMEOUT_S = 300
 
@@ -38,7 +38,7 @@ async def warm_up(address: str, config: Config, pool: str) -> None:
         await upstream.close()
 
 
-def probe_repository(plan: PoolPlan, repository: Path) -> dict[str, dict[str, Any]]:
+def probe_repository(plan: BuildPlan, repository: Path) -> dict[str, dict[str, Any]]:
     """The gate has judged the checkpoint. This judges what the runtime makes of it."""
 
     async def probe() -> dict[str, dict[str, Any]]:

@@ -13,8 +13,8 @@ from headrace.control.local.probe import warm_up
 from headrace.control.local.server import run_triton
 from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
-from headrace.scheduler.fleet import Fleet
-from headrace.scheduler.replica import Membership, ReplicaSpec
+from headrace.scheduler.fleet.fleet import Fleet
+from headrace.scheduler.fleet.replica import Membership, ReplicaSpec
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import psutil
 
 from headrace.builders.repository.files import REPOSITORY, write_repository
 from headrace.builders.repository.reading import read_topology
-from headrace.control.local import warden
+from headrace.control.local import reaper
 from headrace.control.local.launch import (
     LOOPBACK,
     Listen,
@@ -42,7 +42,7 @@ class TritonServer:
         self.address = ReplicaAddress(
             host_port(host, listen.grpc_port), host_port(host, listen.metrics_port)
         )
-        self._log = scratch / warden.LOG_NAME
+        self._log = scratch / reaper.LOG_NAME
         self._stubs: list[psutil.Process] = []
         try:
             self._process = psutil.Process(pid)
@@ -116,17 +116,17 @@ async def run_triton(
     """
     scratch = Path(tempfile.mkdtemp(prefix="headrace-"))
     with ExitStack() as cleanup:
-        # The warden does the same. This covers its own death, and failures before it starts.
-        cleanup.callback(warden.remove_files, scratch)
+        # The reaper does the same. This covers its own death, and failures before it starts.
+        cleanup.callback(reaper.remove_files, scratch)
         listen = foreground or _free_ports()
         command = _prepare(scratch, repository, listen, logged=not foreground)
-        process = _start_warden(scratch, command, triton_environment() | dict(environment))
+        process = _start_reaper(scratch, command, triton_environment() | dict(environment))
         assert process.stdin and process.stdout
         try:
             announcement = await asyncio.to_thread(process.stdout.readline)
             if not announcement:
                 raise SetupError(f"cannot run {command[0]}")
-            cleanup.callback(warden.kill_server, int(announcement))
+            cleanup.callback(reaper.kill_server, int(announcement))
             yield TritonServer(int(announcement), listen, scratch)
         finally:
             process.stdin.close()
@@ -142,18 +142,18 @@ def _prepare(
     else:
         write_repository(repository, scratch / REPOSITORY)
     if logged:
-        (scratch / warden.LOG_NAME).touch()
+        (scratch / reaper.LOG_NAME).touch()
     prepare_folder(scratch)
     topology = read_topology(scratch / REPOSITORY)
-    return triton_command(listen, topology, warden.shared_memory_prefix(scratch))
+    return triton_command(listen, topology, reaper.shared_memory_prefix(scratch))
 
 
-def _start_warden(
+def _start_reaper(
     scratch: Path, command: list[str], environment: dict[str, str]
 ) -> subprocess.Popen[bytes]:
     # Not the event loop's own subprocesses: uvloop forks, which gRPC's threads do not survive.
     return subprocess.Popen(
-        [sys.executable, "-I", warden.__file__, scratch, *command],
+        [sys.executable, "-I", reaper.__file__, scratch, *command],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=environment,

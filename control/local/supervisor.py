@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from headrace.builders.machine import visible_gpus
 from headrace.builders.store import Store
 from headrace.control.local.plan import Slot, plan_slots
 from headrace.control.local.replica import LocalReplica
 from headrace.control.local.versions import check_can_follow, starting_version
 from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError
-from headrace.core.machine import visible_gpus
-from headrace.scheduler.catalog import Codecs
-from headrace.scheduler.fleet import Fleet
+from headrace.scheduler.fleet.fleet import Fleet
+from headrace.scheduler.pipeline.catalog import Codecs
 
 logger = logging.getLogger(__name__)
 

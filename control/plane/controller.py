@@ -9,7 +9,7 @@ from headrace.control.plane.prober import Prober, probe_sets
 from headrace.control.plane.state import State
 from headrace.control.rollouts.traffic import Traffic
 from headrace.core.config.schema import Config
-from headrace.scheduler.hybrid.messages import Demand, Reply, Report, Round
+from headrace.scheduler.telemetry.reports import ControlReply, Demand, GatewayReport, Round
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +18,9 @@ class Controller:
     def __init__(self, state: State, config: Config, now_s: float) -> None:
         self.state = state
         self.ledger = Ledger(state.db)
-        self.steering = state.publish()
+        self.weights = state.publish()
         self._started_s = now_s
-        self._heard: dict[str, tuple[Report, float]] = {}
+        self._heard: dict[str, tuple[GatewayReport, float]] = {}
         """Each process's last report, and when it came."""
         self.configure(config)
 
@@ -29,7 +29,7 @@ class Controller:
         self._probers = {name: Prober(self.state, config, name, sets[name]) for name in sets}
         self.config = config
 
-    def receive(self, report: Report, now_s: float) -> Reply:
+    def receive(self, report: GatewayReport, now_s: float) -> ControlReply:
         self._heard[report.process] = report, now_s
         if report.final:
             del self._heard[report.process]
@@ -45,7 +45,7 @@ class Controller:
                         prober.take(report.answers, traffic, now_s)
                         if not report.final:
                             rounds.append(prober.next_round(traffic, report.process, now_s))
-        return Reply(steering=self.steering, rounds=[each for each in rounds if each])
+        return ControlReply(weights=self.weights, rounds=[each for each in rounds if each])
 
     def tick(self, now_s: float) -> None:
         self._heard = {key: each for key, each in self._heard.items() if now_s - each[1] < SILENT_S}
@@ -59,8 +59,8 @@ class Controller:
                 with self._traffic(name) as traffic:
                     traffic.step(self.config.pooled[name], now_s)
         gateways = len({report.gateway for report, _ in self._heard.values()})
-        fewest = 1 if has_heard_all else self.steering.gateways
-        self.steering = self.state.publish(max(gateways, fewest))
+        fewest = 1 if has_heard_all else self.weights.gateways
+        self.weights = self.state.publish(max(gateways, fewest))
 
     def demands(self, now_s: float) -> list[Demand] | None:
         """None if no gateway has reported any lately."""

@@ -5,14 +5,14 @@ from importlib import resources
 from pathlib import Path
 from random import Random
 
+from headrace.builders.tables import read_table, read_texts
 from headrace.control.plane.state import State
 from headrace.control.rollouts.probes import Baselines, Probe
 from headrace.control.rollouts.traffic import Traffic
 from headrace.core.config.hybrid import Probes
 from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError
-from headrace.core.tables import read_table, read_texts
-from headrace.scheduler.hybrid.messages import Answers, Round
+from headrace.scheduler.telemetry.reports import Answers, Round
 
 MAX_PROBES = 200
 MAX_PROBE_CHARS = 8000
@@ -71,7 +71,7 @@ class Prober:
             return None
         if now_s - self._sent_s < (_LOST_AFTER_S if self._out else self._interval_s(traffic)):
             return None
-        pools, settings = traffic.lanes(self._llm).in_use, self._settings
+        pools, settings = traffic.split(self._llm).in_use, self._settings
         probes = self._state.read(Baselines, self._name).draw(self._probes, pools, self._source)
         self._out, self._sent_s = (secrets.token_hex(8), process, probes), now_s
         return Round(
@@ -99,7 +99,7 @@ class Prober:
 
     def _interval_s(self, traffic: Traffic) -> float:
         """Rounds follow one another at once while there is a question to settle."""
-        pools, rollout = traffic.lanes(self._llm).in_use, traffic.active
+        pools, rollout = traffic.split(self._llm).in_use, traffic.active
         doubts = [drops for pool, drops in traffic.drift.items() if pool in pools]
         doubts += [rollout.stage.quality] if rollout else []
         if self._learning or any(each.is_suspect and not each.is_worse for each in doubts):

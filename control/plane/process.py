@@ -22,10 +22,10 @@ from headrace.core.addresses import host_port
 from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError, SetupError
 from headrace.core.files import locked, replace_file
-from headrace.core.state_folder import TOKEN_VARIABLE, StateFolder
-from headrace.scheduler.frontends.http.server import serving
-from headrace.scheduler.hybrid.messages import PERIOD_S, Report
-from headrace.scheduler.tls import server_context
+from headrace.scheduler.frontends.http_apps import serving
+from headrace.scheduler.telemetry.reports import PERIOD_S, GatewayReport
+from headrace.scheduler.telemetry.state_folder import TOKEN_VARIABLE, StateFolder
+from headrace.scheduler.transport.tls import server_context
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ def _app(controller: Controller, token: str) -> web.Application:
         if not hmac.compare_digest(given, f"Bearer {token}".encode()):
             raise web.HTTPUnauthorized(reason=f"{TOKEN_VARIABLE} is wrong")
         try:
-            parsed = Report.model_validate_json(await request.read())
+            parsed = GatewayReport.model_validate_json(await request.read())
         except ValidationError:
             raise web.HTTPBadRequest(reason="this is not a gateway's report") from None
         return web.json_response(text=controller.receive(parsed, time.time()).model_dump_json())

@@ -14,8 +14,8 @@ from headrace.control.rollouts.traffic import Traffic
 from headrace.core.config.hybrid import ControlSettings
 from headrace.core.errors import SetupError
 from headrace.core.files import replace_file
-from headrace.core.state_folder import StateFolder
-from headrace.core.steering import Steering
+from headrace.scheduler.policy.weights import Weights
+from headrace.scheduler.telemetry.state_folder import StateFolder
 
 FORMAT = 1
 
@@ -24,7 +24,7 @@ Document = TypeVar("Document", bound=BaseModel)
 # The key of each kind of document. These are part of the format, whatever the classes are called.
 _KINDS: dict[type[BaseModel], str] = {
     Baselines: "Baselines",
-    Steering: "Steering",
+    Weights: "Steering",
     Traffic: "Traffic",
 }
 
@@ -95,25 +95,25 @@ class State:
             (_KINDS[type(document)], name, document.model_dump_json()),
         )
 
-    def publish(self, gateways: int | None = None) -> Steering:
+    def publish(self, gateways: int | None = None) -> Weights:
         """Bring the weights file up to date with what has been committed."""
         with self.transaction():
-            last = self.read(Steering, "")
+            last = self.read(Weights, "")
             models = {name: self.read(Traffic, name).override for name in self.names(Traffic)}
-            steering = Steering(
+            weights = Weights(
                 version=last.version, gateways=gateways or last.gateways, models=models
             )
             try:
                 published = self.folder.read_weights()
             except SetupError:
-                published = Steering(version=-1)
-            if steering != last or steering != published:
+                published = Weights(version=-1)
+            if weights != last or weights != published:
                 # By the clock, so that gateways also follow a state that came from a backup.
                 version = max(last.version, published.version, time.time_ns() // 1_000_000) + 1
-                steering = steering.model_copy(update={"version": version})
-                self.write("", steering)
-                replace_file(self.folder.weights, steering.model_dump_json(indent=2))
-        return steering
+                weights = weights.model_copy(update={"version": version})
+                self.write("", weights)
+                replace_file(self.folder.weights, weights.model_dump_json(indent=2))
+        return weights
 
     def back_up(self, path: Path) -> None:
         if path.exists():

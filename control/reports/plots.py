@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
-Line = Sequence[tuple[float, float]]
+Series = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT = 680, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 530, 40, 290
@@ -39,7 +39,7 @@ class _Axis:
         return round(self._start + share * (self._end - self._start), 1)
 
 
-def line_plot(title: str, x_label: str, y_label: str, lines: Mapping[str, Line]) -> str:
+def line_plot(title: str, x_label: str, y_label: str, lines: Mapping[str, Series]) -> str:
     points = [point for line in lines.values() for point in line]
     if not points:
         return ""

@@ -22,10 +22,10 @@ def moment(at_s: float) -> str:
 
 
 def describe(traffic: Traffic, model: Pooled) -> Json:
-    lanes, rollout = traffic.lanes(model), traffic.rollout
+    split, rollout = traffic.split(model), traffic.rollout
     return {
-        "shares": {"+".join(lane): share for lane, share in lanes.shares.items()},
-        "standby": ["+".join(lane) for lane in lanes.standby],
+        "shares": {"+".join(group): share for group, share in split.shares.items()},
+        "standby": ["+".join(group) for group in split.standby],
         "barred": traffic.barred,
         "rollout": _rollout(rollout) if rollout else None,
         "events": [{"time": moment(at_s), "text": text} for at_s, text in traffic.events],
@@ -33,8 +33,8 @@ def describe(traffic: Traffic, model: Pooled) -> Json:
 
 
 def print_traffic(name: str, traffic: Json) -> None:
-    shares = [f"{lane} {share * 100:.4g}%" for lane, share in traffic["shares"].items()]
-    shares += [f"{lane} standing by" for lane in traffic["standby"]]
+    shares = [f"{group} {share * 100:.4g}%" for group, share in traffic["shares"].items()]
+    shares += [f"{group} standing by" for group in traffic["standby"]]
     shares += [f"{pool} barred" for pool in traffic["barred"]]
     console.print(f"{name}: {', '.join(shares)}", style="bold")
     if rollout := traffic["rollout"]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, Field
 
 from headrace.control.rollouts.sequential import Drops, Interval, quantile, rate
-from headrace.scheduler.hybrid.messages import Histogram, Tally
+from headrace.scheduler.telemetry.reports import Histogram, Tally
 
 _SLACK_S = 0.01  # nobody would notice less, whatever the ratio
 

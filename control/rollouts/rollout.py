@@ -14,7 +14,7 @@ from headrace.control.rollouts.guardrails import (
     judge_quality,
 )
 from headrace.control.rollouts.sequential import Drops
-from headrace.scheduler.hybrid.messages import Tally
+from headrace.scheduler.telemetry.reports import Tally
 
 # A fault that begins late in a stage would drown in the stage's totals, so the last few slices of
 # time are judged alone too.

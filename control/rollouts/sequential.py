@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from headrace.scheduler.hybrid.messages import Histogram, top_of
+from headrace.scheduler.telemetry.reports import Histogram, top_of
 
 ALPHA = 0.005
 

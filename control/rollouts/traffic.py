@@ -9,9 +9,9 @@ from headrace.control.rollouts.rollout import Rollout
 from headrace.control.rollouts.sequential import Drops
 from headrace.core.config.schema import Pooled
 from headrace.core.errors import ConfigError, suggest
-from headrace.core.steering import Override
-from headrace.scheduler.hybrid.messages import Answers
-from headrace.scheduler.policy.lanes import Lanes, arrange
+from headrace.scheduler.policy.groups import Split, arrange
+from headrace.scheduler.policy.weights import Override
+from headrace.scheduler.telemetry.reports import Answers
 
 _KEPT_EVENTS = 200
 
@@ -43,7 +43,7 @@ class Traffic(BaseModel):
             shadow=rollout.shadow if rollout and not rollout.stage.share else 0,
         )
 
-    def lanes(self, model: Pooled) -> Lanes:
+    def split(self, model: Pooled) -> Split:
         return arrange(model, self.override)
 
     def start(self, model: Pooled, rollout: Rollout, now_s: float) -> None:
@@ -57,18 +57,18 @@ class Traffic(BaseModel):
                 f"{name} is an outside vendor; to send it clients' text, give it "
                 "`allow_rollout: true` in the config, and reload"
             )
-        if self.lanes(model).serving == [name]:
+        if self.split(model).serving == [name]:
             raise ConfigError(f"{name} has all the traffic already")
         self.barred.pop(name, None)
         self.drift.pop(name, None)
         self.rollout, rollout.stage.began_s = rollout, now_s
-        rollout.control = [each for each in self.lanes(model).serving if each != name]
+        rollout.control = [each for each in self.split(model).serving if each != name]
         self.note(now_s, f"a rollout to {name} has begun at {rollout.stage.name}")
 
     def step(self, model: Pooled, now_s: float) -> None:
         if (rollout := self.active) is None:
             return
-        if self.lanes(model).candidate is None:
+        if self.split(model).candidate is None:
             self.abort("the config no longer allows it", now_s)
         elif breach := rollout.breach(now_s):
             self._bar(model, rollout.candidate, str(breach), now_s)
@@ -128,8 +128,8 @@ class Traffic(BaseModel):
         rollout = self.rollout
         if rollout and rollout.candidate == pool and rollout.state != "aborted":
             rollout.state, rollout.reason = "rolled back", reason
-        lanes = self.lanes(model)
-        if pool in lanes.serving or (self.active and not lanes.candidate):
+        split = self.split(model)
+        if pool in split.serving or (self.active and not split.candidate):
             del self.barred[pool]
             self.note(now_s, f"{pool} stays in service, as nothing can replace it, but {reason}")
         else:

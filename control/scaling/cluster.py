@@ -17,7 +17,7 @@ from lightkube.resources.core_v1 import ConfigMap, Pod
 from lightkube.types import PatchType
 
 from headrace.control.scaling.autoscaler import Size
-from headrace.core.steering import Steering
+from headrace.scheduler.policy.weights import Weights
 
 LEASE_S = 15
 
@@ -110,8 +110,8 @@ class WriterLease:
         return True
 
 
-async def publish_weights(client: AsyncClient, name: str, steering: Steering) -> None:
-    change = {"data": {"weights.json": steering.model_dump_json()}}
+async def publish_weights(client: AsyncClient, name: str, weights: Weights) -> None:
+    change = {"data": {"weights.json": weights.model_dump_json()}}
     await client.patch(ConfigMap, name, change, patch_type=PatchType.MERGE)
 
 

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from headrace.control.scaling.autoscaler import Size
 from headrace.core.config.schema import Config
-from headrace.scheduler.hybrid.messages import Demand, ReplicaUse
+from headrace.scheduler.telemetry.reports import Demand, ReplicaUse
 
 _KV_TARGET = 0.8
 _GPU_TARGET = 0.8
@@ -23,22 +23,22 @@ class Needs:
 
 
 def find_needs(config: Config, demands: Iterable[Demand], sizes: Mapping[str, Size]) -> Needs:
-    """Pools that share a lane fill in the config's order. Models that share a pool add up."""
+    """Pools that share a group fill in the config's order. Models that share a pool add up."""
     needs = Needs()
-    lanes: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
+    groups: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
     uses: dict[tuple[str, str], dict[str, ReplicaUse]] = defaultdict(dict)
     for demand in demands:
-        lanes[demand.model, tuple(demand.pools)] += demand.concurrency
+        groups[demand.model, tuple(demand.pools)] += demand.concurrency
         for use in demand.replicas:
             uses[demand.model, use.pool][use.name] = use
             needs.loads[use.name] += use.requests
 
-    for (model, lane), concurrency in lanes.items():
+    for (model, group), concurrency in groups.items():
         pools = config.pooled[model].pools if model in config.pooled else {}
-        scaled = {name: each for name in lane if name in pools and (each := pools[name].autoscale)}
+        scaled = {name: each for name in group if name in pools and (each := pools[name].autoscale)}
         # Engines also count what a gateway that we cannot hear has sent them.
-        left = max(concurrency, sum(_total(uses[model, name], "active") for name in lane))
-        fixed = sum(len(uses[model, name]) for name in lane if name not in scaled)
+        left = max(concurrency, sum(_total(uses[model, name], "active") for name in group))
+        fixed = sum(len(uses[model, name]) for name in group if name not in scaled)
         blocked = ""
         for name, settings in scaled.items():
             key = config.scaling_key(model, name)

@@ -16,8 +16,8 @@ from headrace.control.scaling.autoscaler import Autoscaler, Size
 from headrace.control.scaling.cluster import LEASE_S, ClusterPool, WriterLease, publish_weights
 from headrace.control.scaling.needs import find_needs
 from headrace.core.errors import HeadraceError
-from headrace.scheduler.hybrid.meter import capacity_of
-from headrace.scheduler.kubernetes import FAILURES, chart_name, connect, explain
+from headrace.scheduler.fleet.kubernetes import FAILURES, chart_name, connect, explain
+from headrace.scheduler.telemetry.meter import capacity_of
 
 logger = logging.getLogger(__name__)
 
@@ -96,9 +96,9 @@ class Scaler:
                 "lease", self._lease.holder, f"waiting, as {self._lease.holder} holds the lease"
             )
             return {}
-        if weights_map and (steering := self._controller.steering).version != self._published:
-            await publish_weights(self._client, weights_map, steering)
-            self._published = steering.version
+        if weights_map and (weights := self._controller.weights).version != self._published:
+            await publish_weights(self._client, weights_map, weights)
+            self._published = weights.version
         return {
             key: ClusterPool(
                 self._client, place.namespace, place.deployment or chart_name(f"pool-{key}")

@@ -11,14 +11,14 @@ from typing import Any
 
 from headrace.control.simulation.batcher import Batcher, Sequence
 from headrace.control.simulation.profiles import Profile
-from headrace.control.traffic.results import Outcome, Results, Standard
+from headrace.control.traffic.results import Measurement, Results, Standard
 from headrace.control.traffic.workloads import Request
 from headrace.core.config.gateway import GatewaySettings
 from headrace.core.config.sections import Objectives
 from headrace.core.names import DEFAULT_POLICY, PolicyName
 from headrace.scheduler.policy.jobs import Job
 from headrace.scheduler.policy.lease import Lease
-from headrace.scheduler.policy.load import EngineGauges, ReplicaLoad, Report
+from headrace.scheduler.policy.load import EngineGauges, ReplicaLoad, Scrape
 from headrace.scheduler.policy.router import TICK_S, Router, Verdicts
 
 _DEFAULTS = GatewaySettings()
@@ -125,7 +125,7 @@ class _Simulation:
 
     def _act(self, gateway: _Gateway, verdicts: Verdicts) -> None:
         for job, verdict in verdicts:
-            outcome = Outcome(job.arrived_s, job.prompt_tokens)
+            outcome = Measurement(job.arrived_s, job.prompt_tokens)
             if isinstance(verdict, Lease):
                 replica = self._replicas[self._index_of[verdict.load]]
                 sequence = self._sequence_of[verdict.answer] = Sequence(
@@ -203,11 +203,11 @@ class _Simulation:
             batcher, capacity = replica.batcher, replica.batcher.profile.kv_capacity_tokens
             share = batcher.reserved_tokens / capacity
             gauges = EngineGauges(batcher.active, share, batcher.max_sequences, capacity)
-            reports.append(Report({_MODEL: gauges}, None))
+            reports.append(Scrape({_MODEL: gauges}, None))
         self._at(self._now_s + self._scenario.scrape_delay_s, self._scraped, (gateway, reports))
         self._at(self._now_s + _DEFAULTS.scrape_interval_s, self._read_gauges, gateway)
 
-    def _scraped(self, scrape: tuple[_Gateway, list[Report]]) -> None:
+    def _scraped(self, scrape: tuple[_Gateway, list[Scrape]]) -> None:
         gateway, reports = scrape
         for load, report in zip(gateway.loads, reports, strict=True):
             load.replica.absorb(report, self._now_s + 4 * _DEFAULTS.scrape_interval_s)

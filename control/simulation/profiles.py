@@ -6,9 +6,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Self
 
+from headrace.builders.tables import read_table
 from headrace.core.errors import ConfigError, suggest
 from headrace.core.files import replace_file
-from headrace.core.tables import read_table
 
 H100_PROFILES = Path(str(resources.files(__package__) / "h100.csv"))
 

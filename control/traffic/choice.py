@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
+from headrace.builders.tables import read_texts
 from headrace.control.simulation.profiles import find_profile
 from headrace.control.traffic.results import Standard
 from headrace.control.traffic.workloads import (
@@ -15,8 +16,7 @@ from headrace.control.traffic.workloads import (
 )
 from headrace.core.config.sections import Objectives
 from headrace.core.errors import ConfigError
-from headrace.core.tables import read_texts
-from headrace.scheduler.answers import CHARS_PER_TOKEN
+from headrace.scheduler.pipeline.operations.text import CHARS_PER_TOKEN
 
 
 def choose_requests(

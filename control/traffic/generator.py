@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.control.traffic.results import Outcome, Results, Standard
+from headrace.control.traffic.results import Measurement, Results, Standard
 from headrace.control.traffic.targets import Failed, Target, prompt_for
 from headrace.control.traffic.workloads import Request
 
@@ -52,7 +52,7 @@ async def generate_load(target: Target, requests: Sequence[Request], standard: S
 
     async def send(request: Request) -> None:
         due_s = started_s + request.at_s
-        outcome = Outcome(request.at_s, request.prompt_tokens)
+        outcome = Measurement(request.at_s, request.prompt_tokens)
         prompt = prompt_for(request, source)
         lags_s.append(time.monotonic() - due_s)
 
@@ -82,7 +82,9 @@ async def generate_load(target: Target, requests: Sequence[Request], standard: S
             if sent - len(results.outcomes) < MAX_OPEN:
                 sending.create_task(send(request))
             else:
-                results.add(Outcome(request.at_s, request.prompt_tokens), "not sent: too many open")
+                results.add(
+                    Measurement(request.at_s, request.prompt_tokens), "not sent: too many open"
+                )
         cpu_share = (time.thread_time() - started_cpu_s) / max(1.0, time.monotonic() - started_s)
     return Run(
         results, float(np.quantile(lags_s, 0.99)), cpu_share, details[0] if details else None

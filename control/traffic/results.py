@@ -17,7 +17,7 @@ Spread = dict[str, float] | None
 
 
 @dataclass(slots=True)
-class Outcome:
+class Measurement:
     """`sent_s` is when it should have been sent, and the other times are from then."""
 
     sent_s: float
@@ -38,19 +38,19 @@ class Standard:
     def is_empty(self) -> bool:
         return not self.objectives.model_dump(exclude_none=True)
 
-    def is_met(self, outcome: Outcome) -> bool:
+    def is_met(self, outcome: Measurement) -> bool:
         timing = Timing(True, outcome.first_s, outcome.total_s, outcome.output_tokens)
         return timing.meets(self.objectives, self.idle_prefill_s(outcome.prompt_tokens))
 
 
 class Results:
     def __init__(self, standard: Standard) -> None:
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[Measurement] = []
         self.misses = 0
         self._standard = standard
         self._gaps_s, self._gap_counts = array("f"), array("I")
 
-    def add(self, outcome: Outcome, error: str | None = None) -> None:
+    def add(self, outcome: Measurement, error: str | None = None) -> None:
         outcome.error = error
         outcome.met = error is None and self._standard.is_met(outcome)
         self.misses += not outcome.met

@@ -12,11 +12,11 @@ import aiohttp
 from headrace.control.traffic.workloads import Request
 from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import RequestError
-from headrace.scheduler import wire
 from headrace.scheduler.policy.jobs import BLOCK_TOKENS
-from headrace.scheduler.upstreams.openai import DONE
-from headrace.scheduler.upstreams.sse import EventParser
-from headrace.scheduler.upstreams.triton import TritonUpstream
+from headrace.scheduler.transport.sse import EventParser
+from headrace.scheduler.upstreams.openai.upstream import DONE
+from headrace.scheduler.upstreams.triton import wire
+from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 
 # Each is one token, with the space before it, in every common tokenizer.
 _WORDS = "the of and to in is that it for on with as was at by an be this from or".split()  # noqa: SIM905

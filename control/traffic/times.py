@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from dateutil import parser
 
-from headrace.core.tables import Row
+from headrace.builders.tables import Row
 
 _NUMBER = re.compile(r"\d+([.,]\d*)?(e[+-]?\d{1,2})?", re.I)
 _NUMERIC_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2,4}\b")

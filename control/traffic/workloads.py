@@ -10,9 +10,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from headrace.builders.tables import Row, read_table
 from headrace.control.traffic.times import read_times
 from headrace.core.errors import ConfigError
-from headrace.core.tables import Row, read_table
 from headrace.scheduler.policy.jobs import BLOCK_TOKENS
 
 MAX_REQUESTS = 2_000_000

@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from headrace.core.intervals import Floats
+Floats = NDArray[np.float64]
 
 _ORDERS = range(1, 5)
 _DRAWS = 100

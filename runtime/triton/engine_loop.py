@@ -17,8 +17,8 @@ from headrace.core.requests import TokenRequest
 from headrace.runtime.engine.interface import TokenEngine
 from headrace.runtime.engine.sequence import Sequence
 from headrace.runtime.triton import backend
-from headrace.runtime.triton.answer import Answer
 from headrace.runtime.triton.gauges import Gauges
+from headrace.runtime.triton.responder import Responder
 
 # How often to look for cancellations and publish gauges, as in TensorRT-LLM. Each look is a
 # round trip to the server's process.
@@ -39,7 +39,7 @@ class EngineModel:
 
     def execute(self, requests: list[backend.Request]) -> None:
         for request in requests:
-            self._loop.submit(Answer(request))
+            self._loop.submit(Responder(request))
 
     def finalize(self) -> None:
         self._loop.stop()
@@ -50,13 +50,13 @@ class EngineLoop:
         self._engine = engine
         self._gauges = gauges
         self._max_queue_size = max_queue_size
-        self._arrivals: queue.Queue[Answer | None] = queue.Queue(max_queue_size)
-        self._answers: dict[Sequence, Answer] = {}
+        self._arrivals: queue.Queue[Responder | None] = queue.Queue(max_queue_size)
+        self._answers: dict[Sequence, Responder] = {}
         self._checked_s = -math.inf
         self._thread = threading.Thread(target=self._run_or_exit, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, answer: Answer) -> None:
+    def submit(self, answer: Responder) -> None:
         self._arrivals.put(answer)
 
     def stop(self) -> None:
@@ -94,7 +94,7 @@ class EngineLoop:
                 answer.fail(error)
         return True
 
-    def _accept(self, answer: Answer) -> None:
+    def _accept(self, answer: Responder) -> None:
         inputs = answer.read()
         if inputs.one("stop"):
             for sequence, running in list(self._answers.items()):
@@ -129,6 +129,6 @@ class EngineLoop:
         for sequence in list(self._answers):
             self._remove(sequence).fail(error)
 
-    def _remove(self, sequence: Sequence) -> Answer:
+    def _remove(self, sequence: Sequence) -> Responder:
         self._engine.cancel(sequence)
         return self._answers.pop(sequence)

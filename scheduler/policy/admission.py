@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from headrace.scheduler.policy.jobs import Job
 
-Line = dict[Job, None]
+Jobs = dict[Job, None]
 
 
 def tier_of(job: Job) -> int:
@@ -22,7 +22,7 @@ class Waiting:
     def __init__(self, shares: Mapping[str, float]) -> None:
         self.count = 0
         self.shares = shares
-        self._tiers: list[dict[str, Line]] = [{}, {}, {}]
+        self._tiers: list[dict[str, Jobs]] = [{}, {}, {}]
         self._served: dict[str, float] = {}
 
     def __iter__(self) -> Iterator[Job]:

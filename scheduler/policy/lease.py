@@ -7,7 +7,7 @@ from headrace.scheduler.policy.costs import Lengths
 from headrace.scheduler.policy.jobs import Job
 from headrace.scheduler.policy.load import ModelLoad
 from headrace.scheduler.policy.objectives import first_token_due_s
-from headrace.scheduler.policy.pace import Answer
+from headrace.scheduler.policy.pace import PacedAnswer
 
 
 class Lease:
@@ -40,13 +40,13 @@ class Lease:
         if job.streams or job.objectives or load.pace.running or load.pace.prefilling:
             self.answer = self._paced(job, cached, now_s)
 
-    def _paced(self, job: Job, cached: int, now_s: float) -> Answer:
+    def _paced(self, job: Job, cached: int, now_s: float) -> PacedAnswer:
         load, lengths = self.load, self._lengths
         first_s = each_s = total_s = math.inf
         if (objectives := job.objectives) and not job.late and job.priority != "background":
             first_s = first_token_due_s(job, load.pace.costs, lengths)
             each_s, total_s = objectives.per_token_s, job.arrived_s + objectives.total_s
-        answer = Answer(
+        answer = PacedAnswer(
             job.streams, now_s, cached, job.prompt_tokens, first_s, each_s, total_s, lengths
         )
         load.pace.send(answer, now_s)

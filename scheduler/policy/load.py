@@ -38,7 +38,7 @@ class EngineGauges:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Scrape:
     """One scrape of a replica."""
 
     engines: Mapping[str, EngineGauges]
@@ -71,7 +71,7 @@ class ReplicaLoad:
             self.models[name] = ModelLoad(self, name)
         return self.models[name]
 
-    def absorb(self, report: Report, expires_s: float, now_s: float = 0.0) -> None:
+    def absorb(self, report: Scrape, expires_s: float, now_s: float = 0.0) -> None:
         for model in self.models.values():
             steps = sum(
                 report.engines[each].steps for each in model.reaches & report.engines.keys()
@@ -83,7 +83,7 @@ class ReplicaLoad:
         for model in self.models.values():
             model.peak_requests = model.requests + model.siblings
 
-    def _foreign(self, model: "ModelLoad", report: Report) -> ForeignLoad | None:
+    def _foreign(self, model: "ModelLoad", report: Scrape) -> ForeignLoad | None:
         if engines := model.reaches & report.engines.keys():
             gauges = [report.engines[name] for name in engines]
             own = sum(each.peak_requests for each in self.models.values() if each.reaches & engines)

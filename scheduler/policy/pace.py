@@ -21,7 +21,7 @@ _MIN_GAIN = 0.1  # of the objective: what a stream is assumed to win back in a s
 
 
 @dataclass(slots=True, eq=False)
-class Answer:
+class PacedAnswer:
     streams: bool
     sent_s: float
     cached_tokens: int
@@ -52,9 +52,9 @@ class _Burst:
 class Pace:
     def __init__(self) -> None:
         self.costs = Costs()
-        self.prefilling: deque[Answer] = deque()
-        self.running: dict[Answer, None] = {}
-        self.witness: Answer | None = None
+        self.prefilling: deque[PacedAnswer] = deque()
+        self.running: dict[PacedAnswer, None] = {}
+        self.witness: PacedAnswer | None = None
         self.steps = 0.0
         self.stepped_s = 0.0
         self.prefilled_s = 0.0
@@ -65,12 +65,12 @@ class Pace:
         """The earliest first-token deadline among those that are prefilling."""
         self.guess_s = math.inf
         """When `guess` next has something to do."""
-        self._tightest: Answer | None = None
+        self._tightest: PacedAnswer | None = None
         self._prefill_in_step = False
         self._burst = _Burst(0.0, 0.0)
         self._mixed_steps, self._mixed_s, self._mixed_prefill_s = 0, 0.0, 0.0
 
-    def send(self, answer: Answer, now_s: float) -> None:
+    def send(self, answer: PacedAnswer, now_s: float) -> None:
         if self.guess_s <= now_s:
             self.guess(now_s)
         costs = self.costs
@@ -90,7 +90,7 @@ class Pace:
             answer.origin_s = self.prefilled_s
             self.guess_s = min(self.guess_s, self.prefilled_s)
 
-    def progress(self, answer: Answer, tokens: int, now_s: float) -> None:
+    def progress(self, answer: PacedAnswer, tokens: int, now_s: float) -> None:
         """A stream has had `tokens` in all. Only its first, and the witness's, need telling."""
         if answer is self.witness:
             self._step_to(answer.first_step + tokens - 1, now_s)
@@ -110,7 +110,7 @@ class Pace:
         unseen = self.prefilling or (self.running and self.witness is None)
         self.guess_s = now_s + self.costs.step_s if unseen else math.inf
 
-    def end(self, answer: Answer, tokens: int | None, now_s: float) -> None:
+    def end(self, answer: PacedAnswer, tokens: int | None, now_s: float) -> None:
         """`tokens` is None for an answer that failed or was abandoned, which teaches nothing."""
         if answer in self.running:
             del self.running[answer]
@@ -170,7 +170,7 @@ class Pace:
             self.costs.saw_steps(self._mixed_steps, decoding_s)
             self._mixed_steps, self._mixed_s, self._mixed_prefill_s = 0, 0.0, 0.0
 
-    def _first_token(self, answer: Answer, now_s: float) -> None:
+    def _first_token(self, answer: PacedAnswer, now_s: float) -> None:
         if self.witness is None:
             self.witness, self.stepped_s = answer, now_s
         self._begin(answer, now_s)
@@ -183,7 +183,7 @@ class Pace:
                 burst.tokens, burst.squares, now_s - burst.started_s - decoding_s
             )
 
-    def _begin(self, answer: Answer, now_s: float) -> None:
+    def _begin(self, answer: PacedAnswer, now_s: float) -> None:
         self._leave_prefill(answer, now_s)
         self._burst.tokens += answer.prompt_tokens - answer.cached_tokens
         self._burst.squares += answer.prompt_tokens**2 - answer.cached_tokens**2
@@ -203,7 +203,7 @@ class Pace:
         if self._tightest is None or self._due_s(answer) < self._due_s(self._tightest):
             self._tightest = answer
 
-    def _leave_prefill(self, answer: Answer, now_s: float) -> None:
+    def _leave_prefill(self, answer: PacedAnswer, now_s: float) -> None:
         self.prefilling.remove(answer)
         self.first_due_s, self.prefilled_s = math.inf, now_s + self.costs.step_s
         for each in self.prefilling:
@@ -213,5 +213,5 @@ class Pace:
     def _refresh(self) -> None:
         self.due_s = self._due_s(self._tightest) if self._tightest else math.inf
 
-    def _due_s(self, answer: Answer) -> float:
+    def _due_s(self, answer: PacedAnswer) -> float:
         return answer.origin_s + answer.per_token_s * self.steps

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from headrace.builders.repository.files import repository_files
-from headrace.core.config.loading import DEFAULT_CONFIG, load_config
+from headrace.control.config_file import DEFAULT_CONFIG, load_config
 from headrace.core.contracts.encoders import write_texts
 from headrace.core.errors import ConfigError
 from support.client import Client, tensor_request

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from headrace.builders.build.limits import weight_bytes
-from headrace.builders.build.plan import PoolPlan, check_machine
-from headrace.core.config.loading import load_config
+from headrace.builders.build.plan import BuildPlan, check_machine
+from headrace.control.config_file import load_config
 from headrace.core.errors import HeadraceError
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -47,7 +47,7 @@ def write_shape(folder, size, **settings):
 def plans(folder, config):
     (path := folder / "config.yaml").write_text(json.dumps(config))
     loaded = load_config(path)
-    return [PoolPlan(loaded, path, pool, dry_run=False) for pool in loaded.built_pools]
+    return [BuildPlan(loaded, path, pool, dry_run=False) for pool in loaded.built_pools]
 
 
 def plan(folder, size="8B", shape=None, context_tokens=8192, **engine):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from headrace.builders.quality.evaluation import Evaluation
 from headrace.builders.quality.forward import Scorer
 from headrace.builders.quality.grammar import GrammarSet
+from headrace.builders.quality.intervals import Estimate
 from headrace.builders.quality.report import judge, text_measures
 from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.quality.search import blocks_to_keep
@@ -17,7 +18,6 @@ from headrace.builders.quantize import quantize
 from headrace.core.config.engines import Gate, Quantization
 from headrace.core.config.schema import Intent
 from headrace.core.errors import ConfigError
-from headrace.core.intervals import Estimate
 from headrace.core.text.codec import TextCodec
 from support.tiny_models import write_tiny_llm
 

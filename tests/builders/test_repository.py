@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from headrace.builders.repository.files import repository_files, write_repository
-from headrace.core.config.loading import load_config
+from headrace.control.config_file import load_config
 from headrace.core.errors import SetupError
 
 COMMITTED = Path(__file__).parents[2] / "model_repository"

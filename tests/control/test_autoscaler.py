@@ -8,8 +8,8 @@ from headrace.control.scaling.needs import find_needs
 from headrace.control.scaling.scaler import Scaler
 from headrace.core.config.scaling import Autoscale
 from headrace.core.config.schema import Config
-from headrace.scheduler.hybrid.demand import DemandGauge
-from headrace.scheduler.hybrid.messages import Demand, ReplicaUse
+from headrace.scheduler.telemetry.demand import DemandGauge
+from headrace.scheduler.telemetry.reports import Demand, ReplicaUse
 
 
 def timeline(needs, asked, **settings):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.store import Manifest, Store
-from headrace.core.config.loading import DEFAULT_CONFIG
+from headrace.control.config_file import DEFAULT_CONFIG
 from support.client import Client, fetch, text_request
 from support.models import SMALL
 from support.served import ANY_PORTS, HEADRACE, headrace, serving

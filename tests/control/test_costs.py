@@ -7,16 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from headrace.control.config_file import load_config
 from headrace.control.costs.ledger import Ledger
 from headrace.control.costs.statement import costs_between
 from headrace.control.plane.state import State
-from headrace.core.config.loading import load_config
 from headrace.core.errors import SetupError
 from headrace.core.requests import Finish
-from headrace.scheduler.fleet import configured_replicas
-from headrace.scheduler.hybrid.messages import Batch, Report
-from headrace.scheduler.hybrid.meter import Meter
+from headrace.scheduler.fleet.fleet import configured_replicas
 from headrace.scheduler.policy.jobs import Job
+from headrace.scheduler.telemetry.meter import Meter
+from headrace.scheduler.telemetry.reports import Batch, GatewayReport
 from support.served import headrace
 
 START_S = 1_767_225_600  # 2026-01-01
@@ -55,8 +55,8 @@ class Process:
 
     def report(self, *, final=False):
         batches = list(self.meter.batches)
-        report = Report(gateway="g", process=self.name, batches=batches, final=final)
-        return Report.model_validate_json(report.model_dump_json(exclude_defaults=True))
+        report = GatewayReport(gateway="g", process=self.name, batches=batches, final=final)
+        return GatewayReport.model_validate_json(report.model_dump_json(exclude_defaults=True))
 
 
 def record(config, *reports):
@@ -151,7 +151,7 @@ def config(tmp_path):
 def test_gaps_are_reported_and_not_filled_in(config):
     def report(process, number, start_s, end_s):
         batch = Batch(number=number, start_s=start_s, end_s=end_s)
-        return Report(gateway=process, process=process, batches=[batch])
+        return GatewayReport(gateway=process, process=process, batches=[batch])
 
     record(config, report("a", 1, 0, 60), report("a", 3, 120, 180), report("b", 1, 300, 360))
     with State(config.control) as state:

@@ -10,7 +10,7 @@ import pytest
 import tritonclient.grpc as triton
 import yaml
 
-from headrace.core.config.loading import DEFAULT_CONFIG
+from headrace.control.config_file import DEFAULT_CONFIG
 from headrace.core.contracts.encoders import INTENT, write_texts
 from support.client import Answer, Client, fetch, metric, tensor_request, text_request
 from support.served import headrace, serving

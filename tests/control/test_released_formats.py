@@ -11,16 +11,16 @@ from headrace.builders.quality.scores import Scores
 from headrace.builders.repository.check import find_problems
 from headrace.builders.repository.reading import read_config
 from headrace.builders.store import Manifest, Store
+from headrace.control.config_file import load_config
 from headrace.control.plane.state import State
 from headrace.control.rollouts.probes import Baselines
 from headrace.control.rollouts.traffic import Traffic
 from headrace.control.simulation.profiles import Profile, find_profile
-from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Classifier, Encoder
-from headrace.core.state_folder import StateFolder
-from headrace.core.steering import Override, Steering
 from headrace.runtime.settings import Routes, TrainedHead, from_parameters
 from headrace.scheduler.access.keys import KeyFile
+from headrace.scheduler.policy.weights import Override, Weights
+from headrace.scheduler.telemetry.state_folder import StateFolder
 from support.served import headrace, serving
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +59,7 @@ def test_control_state_keeps_its_rollouts_baselines_and_weights(stored):
     with State(load_config(stored / "fleet.yaml").control) as state:
         traffic, published = state.read(Traffic, "chat"), state.folder.read_weights()
         assert state.read(Baselines, "chat").answers == {"own": {"a probe": ["an answer"]}}
-        assert state.read(Steering, "") == state.publish() == published
+        assert state.read(Weights, "") == state.publish() == published
     assert (list(traffic.barred), traffic.active.stage.share) == (["vendor"], 0.25)
     assert traffic.active.stage.evidence.control.answered == 30
 

@@ -12,7 +12,7 @@ from headrace.control.rollouts.sequential import Drops, quantile, rate
 from headrace.control.rollouts.traffic import Traffic
 from headrace.core.config.schema import Llm
 from headrace.core.errors import ConfigError
-from headrace.scheduler.hybrid.messages import Tally, bucket_of
+from headrace.scheduler.telemetry.reports import Tally, bucket_of
 
 MODEL = Llm.model_validate(
     {"source": "x", "pools": {"old": {"replicas": 1}, "new": {"replicas": 1, "weight": 0}}}
@@ -104,7 +104,7 @@ def test_equal_pools_complete(seed):
     traffic = started(0.25, 0.5)
     run(traffic, 1, 1000, seed)
     assert traffic.rollout.state == "completed"
-    assert traffic.lanes(MODEL).serving == ["new"]
+    assert traffic.split(MODEL).serving == ["new"]
 
 
 @pytest.mark.parametrize("healthy_s", [0, 300])
@@ -116,7 +116,7 @@ def test_fault_is_rolled_back_in_30_simulated_seconds(fault, reason, healthy_s):
     assert run(traffic, 1, healthy_s) is None
     assert run(traffic, 1 + healthy_s, 30, **fault)
     assert traffic.barred["new"].startswith(reason)
-    assert traffic.lanes(MODEL).in_use == ["old"]
+    assert traffic.split(MODEL).in_use == ["old"]
 
 
 @pytest.mark.parametrize(("rps", "quality"), [(0, False), (4, False), (100, True)])
@@ -139,10 +139,10 @@ def test_other_wording_passes_and_a_later_decline_is_caught():
     probe(traffic, baselines, 40, lambda said: said[1])
     run(traffic, 1, 1000)
     probe(traffic, baselines, 200, lambda said: said[1])
-    assert traffic.lanes(MODEL).serving == ["new"]
+    assert traffic.split(MODEL).serving == ["new"]
     probe(traffic, baselines, 5, lambda _: "As an assistant I cannot say")
     assert traffic.rollout.state == "rolled back"
-    assert traffic.lanes(MODEL).serving == ["old"]
+    assert traffic.split(MODEL).serving == ["old"]
 
 
 @pytest.mark.parametrize("references", [False, True])

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from headrace.builders.repository.files import repository_files
+from headrace.control.config_file import load_config
 from headrace.control.local.plan import plan_slots
 from headrace.control.local.server import run_triton
-from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Config
 from headrace.core.contracts.encoders import write_texts
 from headrace.core.errors import SetupError
@@ -33,7 +33,7 @@ async def test_nothing_is_left_behind(tmp_path, number):
         (replica_folder,) = scratch.glob("headrace-*")
         memory = list(Path("/dev/shm").glob(f"{replica_folder.name}*"))
         assert memory
-        assert len(processes) == 3  # the warden, Triton, and the model's stub
+        assert len(processes) == 3  # the reaper, Triton, and the model's stub
 
         served.process.send_signal(number)
         assert served.process.wait() == (-number if number == signal.SIGKILL else 0)

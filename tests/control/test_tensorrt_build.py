@@ -18,13 +18,13 @@ from headrace.builders.repository.files import Built, repository_files, write_re
 from headrace.builders.repository.reading import config_paths, read_config
 from headrace.builders.store import Store, in_use
 from headrace.builders.tensorrt.engine import BuiltEngine
+from headrace.control.config_file import load_config
 from headrace.control.local.server import run_triton
 from headrace.core.config.engines import EngineSettings
-from headrace.core.config.loading import load_config
 from headrace.core.config.schema import Checkpoint
 from headrace.core.hub import fetch_encoder, fetch_llm
 from headrace.core.requests import TokenRequest
-from headrace.scheduler.model_configs import parameter
+from headrace.scheduler.fleet.model_configs import parameter
 from support.client import Client, metric, text_request
 from support.served import HEADRACE, headrace
 from support.stand_ins import FOLDER, with_nvidia

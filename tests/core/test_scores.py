@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from headrace.core.intervals import bootstrap
+from headrace.builders.quality.intervals import bootstrap
 from headrace.core.text.scores import as_typed, gleu, gleu_counts, words
 
 SOURCE, REFERENCE = "he go to the big old school", "he goes to the big old school"

@@ -15,7 +15,7 @@ from lightkube.resources.core_v1 import ConfigMap
 from lightkube.resources.discovery_v1 import EndpointSlice
 
 from headrace.control.scaling.cluster import LEASE_S, ClusterPool, WriterLease
-from headrace.scheduler.kubernetes import FAILURES, connect
+from headrace.scheduler.fleet.kubernetes import FAILURES, connect
 from support.client import fetch
 from support.control_plane import ControlPlane
 from support.kubelet import Kubelet

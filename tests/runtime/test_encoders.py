@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from headrace.core.config.loading import load_config
+from headrace.control.config_file import load_config
 from headrace.core.errors import InvalidRequest
 from headrace.runtime.classifier import IntentClassifier, fit_examples
 from headrace.runtime.encoder import SentenceEncoder

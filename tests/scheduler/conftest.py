@@ -9,12 +9,12 @@ import pytest
 
 from headrace.core.config.schema import Config
 from headrace.scheduler.access.gate import load_keys
-from headrace.scheduler.catalog import Codecs
-from headrace.scheduler.fleet import Fleet, configured_replicas
-from headrace.scheduler.gateway import Endpoints, run_gateway
-from headrace.scheduler.placement import Placement
-from headrace.scheduler.replica import ReplicaSpec
-from headrace.scheduler.service import Setup
+from headrace.scheduler.app.gateway import Endpoints, run_gateway
+from headrace.scheduler.fleet.fleet import Fleet, configured_replicas
+from headrace.scheduler.fleet.replica import ReplicaSpec
+from headrace.scheduler.frontends.service import Setup
+from headrace.scheduler.pipeline.catalog import Codecs
+from headrace.scheduler.placement.pools import Placement
 from support.client import Client, fetch, metric
 from support.fake_openai import FakeOpenAi
 from support.fake_triton import FakeTriton

@@ -4,7 +4,7 @@ import pytest
 
 from headrace.core.config.sections import Objectives
 from headrace.scheduler.policy.jobs import Job, prefix_hashes
-from headrace.scheduler.policy.load import EngineGauges, ReplicaLoad, Report
+from headrace.scheduler.policy.load import EngineGauges, ReplicaLoad, Scrape
 from headrace.scheduler.policy.objectives import Timing
 from headrace.scheduler.policy.router import POLICIES, Router
 
@@ -14,7 +14,7 @@ def loads(count):
 
 
 def report(load, active, kv_share=0.0):
-    load.replica.absorb(Report({"llm": EngineGauges(active, kv_share)}, None), expires_s=10)
+    load.replica.absorb(Scrape({"llm": EngineGauges(active, kv_share)}, None), expires_s=10)
 
 
 def router(fleet, policy="token-load"):

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from headrace.scheduler import relay
+from headrace.scheduler.pipeline import attempts as relay
 from headrace.scheduler.policy.health import RetryBudget
-from headrace.scheduler.upstreams.triton import TokenCall
+from headrace.scheduler.upstreams.triton.upstream import TokenCall
 from support.client import tensor_request, text_request
 from support.fake_triton import CountingLlm, Failure, Model
 from support.waiting import until

@@ -5,7 +5,7 @@ import asyncio
 from tritonclient.grpc import service_pb2
 
 from headrace.core.contracts.model_config import declare
-from headrace.scheduler import wire
+from headrace.scheduler.upstreams.triton import wire
 from support.client import fetch, tensor_request, text_request
 from support.fake_triton import EchoLlm, Model
 from support.waiting import until

@@ -6,7 +6,7 @@ import pytest
 import trustme
 
 from headrace.scheduler.policy.health import Lost
-from headrace.scheduler.upstreams.http1 import HttpClient
+from headrace.scheduler.transport.http_client import HttpClient
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"

@@ -6,8 +6,8 @@ import time
 import openai
 import pytest
 
-from headrace.core.steering import Override, Steering
 from headrace.scheduler.access.keys import Key, KeyFile, digest
+from headrace.scheduler.policy.weights import Override, Weights
 from support.client import text_request
 from support.fake_triton import EchoLlm, Failure
 from support.models import SMALL
@@ -44,7 +44,7 @@ def start(rig, own, vendor, tmp_path):
         models = {"chat": {"source": SMALL, "pools": pools}}
         gateway = await rig.configured(models=models, gateway=settings)
         if override:
-            gateway.placement.steer(Steering(version=1, models={"chat": Override(**override)}))
+            gateway.placement.set_weights(Weights(version=1, models={"chat": Override(**override)}))
         return gateway
 
     return start
@@ -118,7 +118,7 @@ async def test_tenant_that_forbids_the_only_pool_is_refused(start, vendor):
 async def test_spill_stops_at_this_gateways_part_of_the_cap_and_comes_home(start, own):
     spill = {"spill": {"max_usd_per_hour": 2 * 61 * 0.0065}, "price": PRICE}
     gateway = await start(spill, slo={"ttft_ms": 40})
-    gateway.placement.steer(Steering(version=1, gateways=2))
+    gateway.placement.set_weights(Weights(version=1, gateways=2))
     own.report("chat", active=0, max_requests=1)
     await until(lambda: gateway.fleet.hosts("chat")[0].load.max_requests == 1)
     own.models["chat"].gate.clear()
@@ -168,5 +168,5 @@ async def test_hung_shadow_holds_a_bounded_number_of_copies(start, vendor):
 
 async def test_older_weights_never_replace_newer_ones(start):
     gateway = await start({"weight": 1000}, {"barred": ["vendor"]})
-    gateway.placement.steer(Steering(version=0))
+    gateway.placement.set_weights(Weights(version=0))
     assert await say(gateway) == "one two"

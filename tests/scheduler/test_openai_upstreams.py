@@ -4,8 +4,8 @@ from random import Random
 import pytest
 
 from headrace.core.contracts.encoders import write_texts
-from headrace.scheduler.upstreams.openai import retry_after_s
-from headrace.scheduler.upstreams.sse import EventParser
+from headrace.scheduler.transport.sse import EventParser
+from headrace.scheduler.upstreams.openai.upstream import retry_after_s
 from support.client import tensor_request, text_request
 from support.fake_triton import CountingLlm, Failure
 from support.models import SMALL

@@ -1,7 +1,7 @@
 import pytest
 
+from headrace.scheduler.fleet.scrape import parse_report
 from headrace.scheduler.policy.load import EngineGauges
-from headrace.scheduler.upstreams.scrape import parse_report
 
 
 def page(active, limit, used, blocks):

@@ -16,8 +16,8 @@ from headrace.core.errors import ConfigError, RequestError
 from headrace.core.requests import TokenRequest
 from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.access.keys import Key, KeyFile, digest
-from headrace.scheduler.tls import client_context, server_credentials
-from headrace.scheduler.upstreams.triton import TritonUpstream
+from headrace.scheduler.transport.tls import client_context, server_credentials
+from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 from support.client import tensor_request, text_request
 from support.fake_triton import EchoLlm
 from support.models import SMALL

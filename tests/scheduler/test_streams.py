@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from headrace.core.contracts.tensors import Tensor
-from headrace.scheduler.upstreams import triton
+from headrace.scheduler.upstreams.triton import upstream as triton
 from support.client import tensor_request, text_request
 from support.fake_triton import EchoLlm, Failure, Model
 from support.waiting import until

@@ -3,7 +3,7 @@ from random import Random
 from tritonclient.grpc import service_pb2
 
 from headrace.core.contracts.tensors import Tensor
-from headrace.scheduler import wire
+from headrace.scheduler.upstreams.triton import wire
 
 
 def streamed(tokens, *, padding=0, final=False, error=""):

@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from headrace.core.contracts import text
 from headrace.core.contracts.tensors import Tensor
-from headrace.scheduler import wire
+from headrace.scheduler.upstreams.triton import wire
 
 _ids = itertools.count(1)
 

@@ -11,7 +11,7 @@ from headrace.core.addresses import ReplicaAddress
 from headrace.core.contracts import encoders, tokens
 from headrace.core.contracts.model_config import declare
 from headrace.core.contracts.tensors import Inputs, Tensor, TensorSpec
-from headrace.scheduler import wire
+from headrace.scheduler.upstreams.triton import wire
 
 
 class Failure(Exception):

@@ -20,7 +20,7 @@ from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.core_v1 import ConfigMap, Node, Pod, Secret
 from lightkube.types import PatchType
 
-from headrace.scheduler.kubernetes import FAILURES
+from headrace.scheduler.fleet.kubernetes import FAILURES
 from support.served import HEADRACE
 from support.waiting import until
 

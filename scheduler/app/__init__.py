@@ -1,0 +1,1 @@
+"""Putting a gateway together: its ports, its processes and its reloads."""

@@ -1,0 +1,1 @@
+"""The replicas: what each holds, whether it is well, and its load."""

@@ -1,1 +1,0 @@
-"""Serving one model from several pools, and telling the control process how each does."""

@@ -1,0 +1,87 @@
+"""Which of a model's pools a request goes to, and which come next if that fails.
+
+A group is one pool, or several that have no weights and so are balanced by load. Users are spread
+over split by weighted rendezvous hashing (Schindelhauer and Schomaker, 2005). It keeps no table, so
+all gateways agree, and raising one group's share moves users to that group alone.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from random import Random
+
+from headrace.core.config.schema import Pooled
+from headrace.scheduler.policy.weights import Override
+
+PoolGroup = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    shares: dict[PoolGroup, float]
+    standby: tuple[PoolGroup, ...] = ()
+    spill: tuple[PoolGroup, ...] = ()
+    candidate: str | None = None
+    shadow: float = 0
+
+    @property
+    def serving(self) -> list[str]:
+        return [pool for group in self.shares for pool in group]
+
+    @property
+    def in_use(self) -> list[str]:
+        """Every pool that may be sent a client's text."""
+        split = (*self.shares, *self.standby, *self.spill, (self.candidate,))
+        return list(dict.fromkeys(pool for group in split for pool in group if pool))
+
+    def ranked(self, session: str, source: Random) -> list[PoolGroup]:
+        def wait(group: PoolGroup) -> float:
+            draw = _hashed(f"{group} {session}") if session else source.random()
+            return -math.log1p(-draw) / self.shares[group]
+
+        return [*sorted(self.shares, key=wait), *self.standby]
+
+
+def arrange(model: Pooled, override: Override) -> Split:
+    """An override cannot send text where the config does not allow it, or leave nothing serving."""
+    open_pools = {name for name, pool in model.pools.items() if pool.takes_rollouts}
+    tiers = [_configured(model)]
+    if override.basis == model.weights:
+        tiers[:0] = [{(pool,): 1.0} for pool in override.promoted if pool in open_pools]
+    candidate = override.candidate if override.candidate in open_pools else None
+    left_out = {*override.barred, candidate}
+    kept = [rest for tier in tiers if (rest := _without(tier, left_out))]
+    if not kept:
+        kept, candidate = tiers, None
+
+    share = override.share if candidate else 0.0
+    scale = (1 - share) / sum(kept[0].values())
+    shares = {group: weight * scale for group, weight in kept[0].items()}
+    if candidate and share:
+        shares[candidate,] = share
+    standby = dict.fromkeys(group for tier in kept[1:] for group in tier if group not in shares)
+    spill = (name for name, pool in model.pools.items() if pool.spill)
+    return Split(
+        shares,
+        tuple(standby),
+        tuple((name,) for name in spill if name not in override.barred),
+        candidate,
+        override.shadow if candidate else 0,
+    )
+
+
+def _configured(model: Pooled) -> dict[PoolGroup, float]:
+    serving = {name: weight for name, weight in model.weights.items() if weight}
+    if any(pool.weight for pool in model.pools.values()):
+        return {(name,): weight for name, weight in serving.items()}
+    return {tuple(serving): 1.0}
+
+
+def _without(tier: dict[PoolGroup, float], pools: set[str | None]) -> dict[PoolGroup, float]:
+    split = {tuple(each for each in group if each not in pools): w for group, w in tier.items()}
+    return {group: weight for group, weight in split.items() if group}
+
+
+def _hashed(text: str) -> float:
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48

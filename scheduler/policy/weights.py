@@ -1,0 +1,25 @@
+"""What the control process has decided, as gateways are told it."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class Override(BaseModel, frozen=True):
+    """How one model's traffic differs from its config."""
+
+    promoted: tuple[str, ...] = ()
+    """The first has all of it. The others, and then the configured pools, stand by."""
+    basis: dict[str, float] = {}
+    """The configured weights that were promoted from. Once they are edited, the config wins."""
+    barred: frozenset[str] = frozenset()
+    candidate: str | None = None
+    share: float = 0
+    shadow: float = 0
+
+
+class Weights(BaseModel, frozen=True):
+    format: Literal[1] = 1
+    version: int = 0
+    gateways: int = 1
+    models: dict[str, Override] = {}

@@ -1,0 +1,1 @@
+"""Those who read outcomes: metrics, logs, traces, the ledger and rollouts."""

@@ -1,0 +1,54 @@
+"""The fleet as `headrace status` shows it."""
+
+import time
+from typing import Any
+
+from headrace.core.addresses import ReplicaAddress
+from headrace.scheduler.fleet.fleet import Fleet
+from headrace.scheduler.fleet.replica import HostedModel, Replica
+from headrace.scheduler.frontends.service import Service
+
+
+def fleet_status(service: Service) -> dict[str, Any]:
+    fleet, catalog = service.fleet, service.catalog
+    return {
+        "ready": service.ready,
+        "policy": service.config.gateway.policy,
+        "models": {name: {"ready": catalog.is_ready(name)} for name in catalog.names()},
+        "shares": {
+            name: {"+".join(group): share for group, share in split.shares.items()}
+            for name, split in service.placement.split.items()
+        },
+        "replicas": [_replica(fleet, replica) for _, replica in sorted(fleet.replicas.items())],
+        "conflicts": [str(conflict) for conflict in fleet.directory.conflicts],
+    }
+
+
+def _replica(fleet: Fleet, replica: Replica) -> dict[str, Any]:
+    address = replica.spec.address
+    return {
+        "name": replica.spec.name,
+        "grpc": address.grpc if isinstance(address, ReplicaAddress) else None,
+        "metrics": replica.spec.metrics_address,
+        "draining": replica.draining,
+        "up": replica.up,
+        "problem": replica.problem,
+        "in_flight": replica.load.total,
+        "prefill_tokens": replica.load.prefill_tokens,
+        "gpu_utilization": replica.report.gpu_utilization if replica.report else None,
+        "models": {name: _model(fleet, model) for name, model in sorted(replica.models.items())},
+    }
+
+
+def _model(fleet: Fleet, model: HostedModel) -> dict[str, Any]:
+    replica = model.replica
+    foreign = model.load.foreign(time.monotonic())
+    gauges = replica.report.engines.get(model.name) if foreign and replica.report else None
+    return {
+        "requests": fleet.placed[replica.spec.name, model.name],
+        "in_flight": model.load.requests + model.load.siblings,
+        "ejected": model.load.health.ejected,
+        "signal": foreign.signal if foreign else "missing",
+        "from_others": foreign.requests if foreign else None,
+        "kv_share": gauges.kv_share if gauges else None,
+    }

@@ -1,0 +1,1 @@
+"""Moving bytes, with no knowledge of models or requests."""

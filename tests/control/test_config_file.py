@@ -1,0 +1,62 @@
+import pytest
+
+from headrace.control.config_file import MAX_CONFIG_BYTES, load_config
+from headrace.core.errors import ConfigError
+
+MODEL = "models:\n  small:\n    source: a/b\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "fleet.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_config(path)
+
+    return load
+
+
+def test_default_config_has_the_names_that_users_rely_on():
+    config = load_config()
+    assert list(config.pooled) == ["small", "large", "embed"]
+    assert list(config.intents) == ["grammar", "chat", "summarize", "related_questions"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (MODEL + "    pool: {}\n", ":4: models.small.pool: unknown key; did you mean 'pools'?"),
+        ("models:\n  small: {}\n", ":2: models.small.source: this key is required"),
+        (MODEL + "    pools: {a: {replicas: 0}}\n", ":4: models.small.pools.a.replicas: found 0"),
+        (MODEL + "    pools: {a: {}}\n", "models.small.pools.a: give "),
+        (MODEL + "    pools: {a: {triton: [host]}}\n", "'host' is not HOST:PORT"),
+        (MODEL + "    slo: {ttft_ms: .nan}\n", "models.small.slo.ttft_ms"),
+        (MODEL + "intents:\n  chat: {model: smal}\n", ":5: intents.chat.model: no LLM is named"),
+        (MODEL + "intents:\n  small: {model: small}\n", "already used by models.small"),
+        (MODEL + "  small: {source: c/d}\n", ":4: not valid YAML: the key 'small' appears twice"),
+        ("models:\n  ../up: {source: a/b}\n", "a name is up to 64 letters"),
+        ("models:\n  ensemble: {source: a/b}\n", "already used by Headrace itself"),
+        ("models: [\n", "not valid YAML"),
+        ("", "there is nothing to serve"),
+        (b"models: \xff", "not a text file in UTF-8"),
+        (MODEL + "version: 2\n", ":4: version"),
+        ("#" * (MAX_CONFIG_BYTES + 1), "at most 4 MB"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_error_names_the_file_the_key_and_the_fix(load, content, message):
+    with pytest.raises(ConfigError) as raised:
+        load(content)
+    assert "fleet.yaml" in str(raised.value)
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_file_saved_on_windows_reads_the_same(load, encoding):
+    assert load(MODEL.replace("\n", "\r\n").encode(encoding)) == load(MODEL)
+
+
+def test_folder_is_relative_to_the_config_file(load, tmp_path):
+    (tmp_path / "weights").mkdir()
+    config = load("models:\n  small: {source: weights}\n")
+    assert config.models["small"].source == str(tmp_path / "weights")

@@ -32,7 +32,7 @@ from headrace.core.errors import RequestError
 from headrace.core.hub import fetch_text_files
 from headrace.core.text.tokenizer import Tokenizer
 from headrace.scheduler.upstreams.triton import wire
-from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
+from headrace.scheduler.upstreams.triton.client import TritonClient
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAULTS = ("kill", "freeze", "slow", "restart")
@@ -73,7 +73,7 @@ async def run(
     count: int, period_s: float, stand_ins: list[StandIn], ports: list[int], pid: int
 ) -> dict[str, Any]:
     tokenizer = Tokenizer(fetch_text_files(Checkpoint(source=TOKENIZER)))
-    upstream, numbers = TritonUpstream(f"127.0.0.1:{ports[0]}"), iter(range(count))
+    client, numbers = TritonClient(f"127.0.0.1:{ports[0]}"), iter(range(count))
     failed, faults, wrong, memory = Counter[str](), Counter[str](), 0, {}
 
     async def send() -> None:
@@ -88,7 +88,7 @@ async def run(
             request = wire.new_request(MODEL, [INPUTS[name].of(x) for name, x in values.items()])
             try:
                 async with aclosing(
-                    upstream.responses(request.SerializeToString(), time.monotonic() + 60)
+                    client.responses(request.SerializeToString(), time.monotonic() + 60)
                 ) as responses:
                     text = b"".join(
                         [

@@ -15,7 +15,7 @@ from processes import cpu_s, free_port, memory_mb, running
 
 from headrace.core.contracts.text import INPUTS
 from headrace.scheduler.upstreams.triton import wire
-from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
+from headrace.scheduler.upstreams.triton.client import TritonClient
 
 MODELS, REPLICAS, STREAMS, WATCHED_S = 25, 250, 5000, 15
 
@@ -46,13 +46,13 @@ async def main() -> None:
             share = (cpu_s(gateway.pid) - before_s) / WATCHED_S
             print(f"idle: {share:.1%} of a core, {memory_mb(gateway.pid):.0f} MB")
 
-            upstream, calls = TritonUpstream(f"127.0.0.1:{port}"), []
+            client, calls = TritonClient(f"127.0.0.1:{port}"), []
             values = {"text_input": b"the", "max_tokens": 500, "stream": True}
             for index in range(STREAMS):
                 request = wire.new_request(
                     f"llm{index % MODELS or ''}", [INPUTS[k].of(v) for k, v in values.items()]
                 )
-                calls.append(upstream.stream(request.SerializeToString(), time.monotonic() + 600))
+                calls.append(client.stream(request.SerializeToString(), time.monotonic() + 600))
             for _ in range(2):
                 tokens = await asyncio.gather(*(call.read() for call in calls))
             print(f"{sum(map(bool, tokens))} streams answer: {memory_mb(gateway.pid):.0f} MB")

@@ -8,9 +8,9 @@ from typing import Any
 
 from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import SetupError
-from headrace.scheduler.policy.health import Lost
+from headrace.scheduler.transport.channel import Lost
 from headrace.scheduler.upstreams.triton import wire
-from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
+from headrace.scheduler.upstreams.triton.client import TritonClient
 
 _TIMEOUT_S = 600
 
@@ -44,10 +44,10 @@ async def ask(
     inputs = [INPUTS[name].of(*each) for name, each in (values | (options or {})).items()]
     request = wire.new_request(model, inputs).SerializeToString()
     reply = Reply(prompt)
-    upstream = TritonUpstream.to_gateway(address)
+    client = TritonClient.to_gateway(address)
     started_s = time.monotonic()
     try:
-        async with aclosing(upstream.responses(request, started_s + _TIMEOUT_S)) as responses:
+        async with aclosing(client.responses(request, started_s + _TIMEOUT_S)) as responses:
             async for response in responses:
                 reply.total_ms = round((time.monotonic() - started_s) * 1000, 1)
                 reply.first_token_ms = reply.first_token_ms or reply.total_ms
@@ -55,7 +55,7 @@ async def ask(
     except Lost:
         raise SetupError(f"nothing answers at {address}; is `headrace serve` running?") from None
     finally:
-        await upstream.close()
+        await client.close()
     return reply
 
 

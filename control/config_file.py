@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,12 @@ from headrace.core.errors import ConfigError
 DEFAULT_CONFIG = Path(str(resources.files("headrace.configs") / "default.yaml"))
 MAX_CONFIG_BYTES = 4 << 20
 
-_PATH_KEYS = (
-    *("calibration", "grammar", "head", "prompts", "store", "texts"),
+# A build's fingerprint holds these paths, so they are resolved to name the same file each time.
+_BUILD_PATH_KEYS = ("calibration", "grammar", "head", "source", "store", "texts")
+# These are opened again and again. Kubernetes and certbot renew them by swapping a link.
+_LIVE_PATH_KEYS = (
     *("ca", "certificate", "client_ca", "key_file", "keys_file", "private_key"),
-    *("state", "weights_file"),
+    *("prompts", "state", "weights_file"),
 )
 _CONTROL_VARIABLES = {"url": "HEADRACE_CONTROL_URL", "weights_file": "HEADRACE_WEIGHTS_FILE"}
 _SECTION = "expected keys and values, indented under it"
@@ -74,7 +77,7 @@ def load_config(path: Path | None = None) -> Config:
     changes = {"state": state} | {key: value for key, value in given.items() if value}
     control = config.control.model_copy(update=changes)
     config = config.model_copy(update={"store": str(store), "control": control})
-    anchored: Config = _with_absolute_paths(config, path.resolve().parent)
+    anchored: Config = _with_absolute_paths(config, path)
     return anchored
 
 
@@ -118,31 +121,54 @@ def _line_of(node: yaml.Node, keys: list[str]) -> int:
     return int(mark.line) + 1
 
 
-def _with_absolute_paths(value: Any, base: Path) -> Any:
+def _with_absolute_paths(value: Any, config_path: Path) -> Any:
     """Files and folders are named relative to the config file, wherever the command is run."""
     if isinstance(value, dict):
-        return {key: _with_absolute_paths(each, base) for key, each in value.items()}
+        return {key: _with_absolute_paths(each, config_path) for key, each in value.items()}
     if not isinstance(value, Section):
         return value
     changes = {}
     for key, given in value:
-        if isinstance(given, str) and key in (*_PATH_KEYS, "source"):
-            path = base / Path(given).expanduser()
-            if key != "source" or path.is_dir() or given.startswith((".", "~")):
+        if isinstance(given, dict | Section):
+            changes[key] = _with_absolute_paths(given, config_path)
+        elif isinstance(given, str) and key in (*_BUILD_PATH_KEYS, *_LIVE_PATH_KEYS):
+            # Unlike pathlib's, this leaves a name such as ~keys.json as it is.
+            path = _beside(config_path, os.path.expanduser(given))  # noqa: PTH111
+            if key in _LIVE_PATH_KEYS:
+                changes[key] = str(path)
+            elif key != "source" or path.is_dir() or given.startswith((".", "~")):
                 changes[key] = str(path.resolve())
-        elif isinstance(given, dict | Section):
-            changes[key] = _with_absolute_paths(given, base)
     return value.model_copy(update=changes)
 
 
+def _beside(config_path: Path, name: str) -> Path:
+    """A config that is a link has two folders. The link's own outlasts a swap, so it is preferred
+    unless the name means something else in the real file's."""
+    by_link, by_file = config_path.absolute().parent / name, config_path.resolve().parent / name
+    with suppress(OSError, RuntimeError):  # whoever opens it says what is wrong
+        if by_file.exists() and by_file.resolve() != by_link.resolve():
+            return by_file
+    return by_link
+
+
 def _default_store(path: Path) -> Path:
-    if path != DEFAULT_CONFIG:
-        return path.resolve().with_suffix(".build")
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace/example.build")
+    if path == DEFAULT_CONFIG:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace/example.build")
+    return path.resolve().with_suffix(".build")
 
 
 def _default_state(path: Path) -> str:
-    """Two configs of one name must not share a ledger."""
-    place = hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
-    name = "example" if path == DEFAULT_CONFIG else f"{path.stem}-{place}"
-    return str(Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "headrace", name))
+    """Two configs of one name have two ledgers. One whose link is swapped keeps its own."""
+    home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "headrace").expanduser()
+    if path == DEFAULT_CONFIG:
+        return str(home / "example")
+    by_link, by_file = (
+        home / f"{path.stem}-{hashlib.sha256(bytes(each)).hexdigest()[:8]}"
+        for each in (Path(os.path.abspath(path)), path.resolve())  # noqa: PTH100
+    )
+    if by_file.exists() and not by_link.exists():  # it was begun under the real file's path
+        try:
+            by_link.symlink_to(by_file.name)
+        except OSError:
+            return str(by_file)
+    return str(by_link)

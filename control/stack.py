@@ -19,22 +19,19 @@ from headrace.control.plane.process import embedded_control
 from headrace.core.config.gateway import FIXED_AT_START
 from headrace.core.config.pools import OpenAiServer
 from headrace.core.config.schema import Config
-from headrace.core.errors import ConfigError, HeadraceError
+from headrace.core.errors import ConfigError
+from headrace.core.tasks import Tasks
 from headrace.scheduler.access.gate import load_keys
-from headrace.scheduler.app.gateway import (
-    Endpoints,
-    Gateway,
-    check_ports,
-    run_gateway,
-    spare_the_collector,
-)
+from headrace.scheduler.app.gateway import Gateway, run_gateway, spare_the_collector
+from headrace.scheduler.app.ports import Endpoints, check_ports
+from headrace.scheduler.app.reload import Reloader
 from headrace.scheduler.app.workers.hub import run_workers
 from headrace.scheduler.fleet.discovery import configured_services, discovering
-from headrace.scheduler.fleet.fleet import Fleet, configured_replicas
-from headrace.scheduler.fleet.replica import ReplicaSpec
-from headrace.scheduler.frontends.service import Setup
-from headrace.scheduler.pipeline.catalog import Codecs
-from headrace.scheduler.transport.tls import client_context
+from headrace.scheduler.fleet.fleet import Fleet
+from headrace.scheduler.fleet.specs import ReplicaSpec, configured_replicas
+from headrace.scheduler.pipeline.codecs import Codecs
+from headrace.scheduler.pipeline.serve import Setup
+from headrace.scheduler.transport.tls import client_context, server_context
 from headrace.scheduler.upstreams.openai.upstream import read_key
 
 logger = logging.getLogger(__name__)
@@ -53,7 +50,7 @@ class Stack:
         self._read_config = read_config
         self._fronted = fronted
         self._tokenizer = tokenizer
-        self._reload_asked = asyncio.Event()
+        self._tasks = Tasks()
         self._gateway: Gateway | None = None
         self._draining: asyncio.Task[None] | None = None
 
@@ -70,7 +67,7 @@ class Stack:
         if config.local_pools:
             check_local_serving()
             download_models(config)
-        self._setup = self._prepare(config)
+        self._reloader = Reloader(self._prepare(config), load_keys(config), self._read_next)
         with suppress(asyncio.CancelledError):
             uvloop.run(self._run(work))
 
@@ -81,13 +78,20 @@ class Stack:
                 client_context(spec.tls)
             if isinstance(spec.address, OpenAiServer):
                 read_key(spec.address)
-        return Setup(
-            config, Codecs.load(with_built_text(config), self._tokenizer), load_keys(config)
-        )
+        return Setup(config, Codecs.load(with_built_text(config), self._tokenizer))
+
+    def _read_next(self, old: Config) -> Setup:
+        config = self._read_config()
+        _check_reloadable(old, config)
+        load_keys(config)
+        if config.gateway.tls:
+            server_context(config.gateway.tls)
+        return self._prepare(config)
 
     async def _run(self, work: Work) -> None:
         self._handle_signals()
-        config = self._setup.config
+        reloader = self._reloader
+        setup, config = reloader.setup, reloader.setup.config
         async with AsyncExitStack() as running:
             fleet = await running.enter_async_context(Fleet(config))
             scalable = {}
@@ -95,7 +99,7 @@ class Stack:
                 from headrace.control.local.scaling import LocalPool  # needs the [local] extra
                 from headrace.control.local.supervisor import Supervisor
 
-                supervisor = Supervisor(config, self._setup.codecs, fleet)
+                supervisor = Supervisor(config, setup.codecs, fleet)
                 await running.enter_async_context(supervisor)
                 scaled = config.local_pools.keys() & config.scaled_pools.keys()
                 scalable = {pool: LocalPool(supervisor, pool) for pool in scaled}
@@ -103,15 +107,13 @@ class Stack:
             if configured_services(config):
                 await running.enter_async_context(discovering(config, fleet))
             if config.control.state and not config.control.url:
-                control = embedded_control(lambda: self._setup.config, scalable)
+                control = embedded_control(lambda: reloader.setup.config, scalable)
                 await running.enter_async_context(control)
             run = run_workers if config.gateway.workers > 1 else run_gateway
             self._gateway = await running.enter_async_context(
-                run(self._setup, fleet, self._reload_asked.set)
+                run(setup, reloader.keys, fleet, reloader.reload)
             )
-            running.callback(
-                asyncio.create_task(self._reload_when_asked(fleet, self._gateway)).cancel
-            )
+            reloader.start(self._gateway, fleet, await running.enter_async_context(self._tasks))
             spare_the_collector()
             await work(self._gateway.endpoints)
 
@@ -128,52 +130,25 @@ class Stack:
                 stop()
             elif self._draining is None:
                 logger.info("draining")
-                self._draining = asyncio.create_task(self._gateway.drain())
+                self._draining = self._tasks.start("the drain", self._gateway.drain())
                 self._draining.add_done_callback(stop)
 
         loop.add_signal_handler(signal.SIGINT, stop)
         loop.add_signal_handler(signal.SIGTERM, drain)
-        loop.add_signal_handler(signal.SIGHUP, self._reload_asked.set)
-
-    async def _reload_when_asked(self, fleet: Fleet, gateway: Gateway) -> None:
-        while await self._reload_asked.wait():
-            self._reload_asked.clear()
-            try:
-                config = await asyncio.to_thread(self._read_config)
-                _check_reloadable(self._setup.config, config)
-                setup = await asyncio.to_thread(self._prepare, config)
-            except HeadraceError as error:
-                logger.error("the old config stays in force: %s", error)
-                continue
-            await self._apply(setup, fleet, gateway)
-            logger.info("the config is reloaded")
-
-    async def _apply(self, setup: Setup, fleet: Fleet, gateway: Gateway) -> None:
-        """New replicas come before the config that needs them, and old ones drain after it."""
-        old = {spec.name for spec in configured_replicas(self._setup.config)}
-        specs = configured_replicas(setup.config)
-        # An upstream's key may have changed, so each of those is opened anew.
-        await fleet.add(
-            *(
-                each
-                for each in specs
-                if isinstance(each.address, OpenAiServer) or not fleet.has(each)
-            )
-        )
-        for spec in specs:
-            fleet.replicas[spec.name].spec = spec
-        fleet.directory.configured = setup.config.pooled.keys()
-        fleet.rebuild()
-        await gateway.configure(setup)
-        for name in old - {spec.name for spec in specs}:
-            fleet.start_removing(name)
-        self._setup = setup
+        loop.add_signal_handler(signal.SIGHUP, self._reloader.ask)
 
 
 def _check_reloadable(old: Config, new: Config) -> None:
     for key in FIXED_AT_START:
         if getattr(old.gateway, key) != getattr(new.gateway, key):
             raise ConfigError(f"gateway.{key} changes only with a restart")
+    if (
+        len(
+            {(bool(tls), bool(tls and tls.client_ca)) for tls in (old.gateway.tls, new.gateway.tls)}
+        )
+        > 1
+    ):
+        raise ConfigError("gateway.tls and its client_ca are turned on and off only with a restart")
     if old.control != new.control:
         raise ConfigError("the `control` section changes only with a restart")
     if configured_services(old) != configured_services(new):

@@ -36,6 +36,10 @@ class Code(enum.Enum):
 class RequestError(HeadraceError):
     """One request failed. Its message never quotes the prompt."""
 
+    reason: str | None = None
+    """A finer code, and `param` the field at fault, as the OpenAI API has them."""
+    param: str | None = None
+
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -54,6 +58,12 @@ class InvalidRequest(RequestError):
 
     def __init__(self, message: str) -> None:
         super().__init__(Code.INVALID_ARGUMENT, message)
+
+
+class PromptTooLong(InvalidRequest):
+    """Applications look for this reason, and send a shorter prompt."""
+
+    reason = "context_length_exceeded"
 
 
 _QUOTED_CHARS = 80

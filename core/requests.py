@@ -9,6 +9,9 @@ from typing import Literal, TypedDict
 
 from headrace.core.errors import InvalidRequest
 
+CHARS_PER_TOKEN = 4
+"""For weighing a text that we do not tokenize."""
+
 Tokens = tuple[int, ...]
 FinishReason = Literal["stop", "length", "content_filter"]
 
@@ -65,6 +68,8 @@ class TextRequest:
     echo: bool = False
     messages: tuple[Message, ...] = ()
     """A conversation, whose last message is `text`."""
+    has_own_seed: bool = False
+    """Otherwise we drew the seed, and it is no part of what the client asked."""
 
     @property
     def chars(self) -> int:
@@ -87,6 +92,17 @@ class TokenRequest:
     stream: bool = False
     cache_salt: str = ""
     """Prompts share cached prefixes only if this is the same."""
+
+
+@dataclass(slots=True)
+class Usage:
+    input_tokens: int
+    output_tokens: int
+    estimated: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from headrace.builders.quality.report import Measures, mean
 from headrace.builders.quality.scores import Scores, Windows
 from headrace.core.errors import RequestError, SetupError
 from headrace.core.requests import TokenRequest
-from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
+from headrace.scheduler.upstreams.triton.client import TritonClient
 
 _AT_ONCE = 32
 _TIMEOUT_S = 600
@@ -24,12 +24,12 @@ _MAX_POSITIONS = 1024
 
 
 async def generate(address: str, model: str, requests: Sequence[TokenRequest]) -> list[list[int]]:
-    upstream = TritonUpstream.to_gateway(address)
+    client = TritonClient.to_gateway(address)
     places = asyncio.Semaphore(_AT_ONCE)
 
     async def answer(request: TokenRequest) -> list[int]:
         async with places:
-            return await upstream.generate(model, request, time.monotonic() + _TIMEOUT_S)
+            return await client.generate(model, request, time.monotonic() + _TIMEOUT_S)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -37,7 +37,7 @@ async def generate(address: str, model: str, requests: Sequence[TokenRequest]) -
     except* RequestError as failed:
         raise SetupError(f"{model} at {address} failed: {failed.exceptions[0]}") from None
     finally:
-        await upstream.close()
+        await client.close()
     return [each.result() for each in answers]
 
 

@@ -11,7 +11,7 @@ from headrace.control.config_file import load_config
 from headrace.control.stack import Stack
 from headrace.control.terminal import console, notes, print_json, printable
 from headrace.core.names import ENSEMBLE
-from headrace.scheduler.app.gateway import Endpoints
+from headrace.scheduler.app.ports import Endpoints
 from headrace.scheduler.telemetry.logs import log_to_stderr
 
 PROMPTS = (

@@ -23,10 +23,10 @@ from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError, SetupError
 from headrace.core.hub import fetch_text_files
 from headrace.scheduler.access.gate import load_keys
-from headrace.scheduler.app.gateway import check_ports
-from headrace.scheduler.fleet.fleet import Fleet, configured_replicas
-from headrace.scheduler.fleet.replica import ReplicaSpec
-from headrace.scheduler.pipeline.catalog import Codecs
+from headrace.scheduler.app.ports import check_ports
+from headrace.scheduler.fleet.fleet import Fleet
+from headrace.scheduler.fleet.specs import ReplicaSpec, configured_replicas
+from headrace.scheduler.pipeline.codecs import Codecs
 
 _SHARED_MEMORY_MB_PER_REPLICA = 64
 
@@ -153,7 +153,7 @@ def _replica(config: Config, spec: ReplicaSpec) -> str:
             wanted = {membership.model_name for membership in spec.memberships.values()}
             if missing := ", ".join(sorted(wanted - replica.models.keys())):
                 raise SetupError(f"it does not hold {missing}; see the pool's model_name")
-            if spec.metrics_address and replica.report is None:
+            if spec.metrics_address and replica.scraped is None:
                 raise SetupError(f"it is up, but there are no metrics at {spec.metrics_address}")
             return f"holds {', '.join(replica.models)}"
 

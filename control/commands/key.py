@@ -10,7 +10,7 @@ from headrace.core.files import locked
 from headrace.core.names import check_name
 from headrace.scheduler.access.keys import Key, KeyFile, digest, new_secret
 
-_RELOAD = "A running gateway follows after SIGHUP."
+_RELOAD = "A running gateway follows within seconds."
 
 
 def create(name: str, path: Path, tenant: str, models: tuple[str, ...], **limits: Any) -> None:

@@ -16,8 +16,8 @@ from headrace.core.config.pools import OpenAiServer
 from headrace.core.config.schema import Config
 from headrace.core.config.sections import Objectives
 from headrace.core.errors import ConfigError
-from headrace.scheduler.app.gateway import Endpoints
-from headrace.scheduler.fleet.replica import ReplicaSpec
+from headrace.scheduler.app.ports import Endpoints
+from headrace.scheduler.fleet.specs import ReplicaSpec
 from headrace.scheduler.telemetry.logs import log_to_stderr
 from headrace.scheduler.upstreams.openai.upstream import read_key
 
@@ -67,7 +67,10 @@ def _triton_servers(given: Sequence[str]) -> list[ReplicaSpec]:
         addresses = {address.grpc: address for address in map(ReplicaAddress.parse, given)}
     except ValueError as error:
         raise ConfigError(f"--triton: {error}") from None
-    return [ReplicaSpec(name, address) for name, address in addresses.items()]
+    return [
+        ReplicaSpec(name, address, alias=f"triton/{index}")
+        for index, (name, address) in enumerate(addresses.items())
+    ]
 
 
 def _openai_servers(urls: Sequence[str], key_env: str | None) -> list[ReplicaSpec]:
@@ -79,7 +82,10 @@ def _openai_servers(urls: Sequence[str], key_env: str | None) -> list[ReplicaSpe
         ) from None
     for server in servers:
         read_key(server)
-    return [ReplicaSpec(server.url, server) for server in servers]
+    return [
+        ReplicaSpec(server.url, server, alias=f"openai/{index}")
+        for index, server in enumerate(servers)
+    ]
 
 
 async def _announce_and_wait(scheme: str, endpoints: Endpoints) -> None:

@@ -71,7 +71,7 @@ def costs_between(ledger: Ledger, start_s: float, end_s: float) -> list[Cost]:
 
 
 def grouped(costs: Iterable[Cost], by: Sequence[str]) -> list[Cost]:
-    """Shadows and probes always stay apart from what was served."""
+    """Retries, shadows and probes always stay apart from what was served."""
     groups: dict[tuple[str, ...], Cost] = {}
     for cost in costs:
         model, pool, tenant = (getattr(cost, each) if each in by else ALL for each in DIMENSIONS)

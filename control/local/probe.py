@@ -18,24 +18,24 @@ from headrace.core.requests import TokenRequest
 from headrace.core.text.codec import TextCodec
 from headrace.runtime.settings import GPU_SHARE_VARIABLE
 from headrace.scheduler.upstreams.triton import wire
-from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
+from headrace.scheduler.upstreams.triton.client import TritonClient
 
 _WARM_UP_TIMEOUT_S = 300
 
 
 async def warm_up(address: str, config: Config, pool: str) -> None:
-    upstream = TritonUpstream(address)
+    client = TritonClient(address)
     deadline_s = time.monotonic() + _WARM_UP_TIMEOUT_S
     try:
         for name in config.llms_in(pool):
-            await upstream.generate(name, TokenRequest([0], max_tokens=1), deadline_s)
+            await client.generate(name, TokenRequest([0], max_tokens=1), deadline_s)
         for name in config.encoders_in(pool):
             request = wire.new_request(name, [write_texts(["warm-up"])])
-            await upstream.infer(request.SerializeToString(), deadline_s).read()
+            _ = [each async for each in client.responses(request.SerializeToString(), deadline_s)]
     except RequestError as error:
         raise SetupError(f"a model failed its first request: {error}") from None
     finally:
-        await upstream.close()
+        await client.close()
 
 
 def probe_repository(plan: BuildPlan, repository: Path) -> dict[str, dict[str, Any]]:

@@ -14,7 +14,7 @@ from headrace.control.local.server import run_triton
 from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.scheduler.fleet.fleet import Fleet
-from headrace.scheduler.fleet.replica import Membership, ReplicaSpec
+from headrace.scheduler.fleet.specs import Membership, ReplicaSpec
 
 logger = logging.getLogger(__name__)
 

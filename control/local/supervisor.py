@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -15,8 +16,9 @@ from headrace.control.local.replica import LocalReplica
 from headrace.control.local.versions import check_can_follow, starting_version
 from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError
+from headrace.core.tasks import Tasks
 from headrace.scheduler.fleet.fleet import Fleet
-from headrace.scheduler.pipeline.catalog import Codecs
+from headrace.scheduler.pipeline.codecs import Codecs
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ class Supervisor:
         self._gpus = visible_gpus()
         self._replicas: list[LocalReplica] = []
         self._idle: list[Slot] = []
-        self._followers: list[asyncio.Task[None]] = []
+        self._followers = Tasks()
 
     async def __aenter__(self) -> Self:
         planned = plan_slots(self._config, self._gpus, len(os.sched_getaffinity(0)))
@@ -51,26 +53,27 @@ class Supervisor:
         except BaseException:
             await self.__aexit__()
             raise
-        self._followers = [asyncio.create_task(self._follow(*each)) for each in versions.items()]
+        self._tried = versions
+        for pool in versions:
+            self._followers.keep(f"the watch of the pool {pool}", partial(self._follow, pool))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for follower in self._followers:
-            follower.cancel()
-        await asyncio.gather(*self._followers, return_exceptions=True)
+        await self._followers.stop()
         await asyncio.gather(*(replica.stop() for replica in self._replicas))
 
-    async def _follow(self, pool: str, tried: Path | None) -> None:
+    async def _follow(self, pool: str) -> None:
         """A version that fails is left alone until another is made current."""
         complaint = None
         while True:
             await asyncio.sleep(_STORE_PERIOD_S)
             try:
                 await self._resize(pool)
-                if (version := self._store.current(pool)) and version != tried:
-                    await self._move(pool, tried := version)
+                if (version := self._store.current(pool)) and version != self._tried[pool]:
+                    self._tried[pool] = version
+                    await self._move(pool, version)
             except HeadraceError as error:
-                if complaint != (complaint := (tried, str(error))):
+                if complaint != (complaint := (self._tried[pool], str(error))):
                     logger.error("pool %s stays as it is: %s", pool, error)
 
     async def _resize(self, pool: str) -> None:

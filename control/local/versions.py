@@ -11,7 +11,7 @@ from headrace.core.config.schema import Config, Llm
 from headrace.core.errors import SetupError
 from headrace.core.hub import fetch_encoder, fetch_llm, fetch_text_files
 from headrace.core.text.codec import TextCodec
-from headrace.scheduler.pipeline.catalog import Codecs
+from headrace.scheduler.pipeline.codecs import Codecs
 
 
 def starting_version(config: Config, pool: str) -> Path | None:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
-from typing import NoReturn
+from functools import partial
 
 from aiohttp import web
 from pydantic import ValidationError
@@ -22,10 +22,11 @@ from headrace.core.addresses import host_port
 from headrace.core.config.schema import Config
 from headrace.core.errors import HeadraceError, SetupError
 from headrace.core.files import locked, replace_file
-from headrace.scheduler.frontends.http_apps import serving
+from headrace.core.tasks import Tasks
 from headrace.scheduler.telemetry.reports import PERIOD_S, GatewayReport
 from headrace.scheduler.telemetry.state_folder import TOKEN_VARIABLE, StateFolder
-from headrace.scheduler.transport.tls import server_context
+from headrace.scheduler.transport.http_server import serving
+from headrace.scheduler.transport.tls import REFRESH_PERIOD_S, Certificates
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +50,22 @@ async def run_control(
         state = running.enter_context(State(settings, create=True))
         controller = Controller(state, config(), time.time())
         listener = running.enter_context(_listen(host, port))
-        tls = server_context(settings.tls) if settings.tls else None
+        tasks, tls = Tasks(), None
+        if settings.tls:
+            certificates = Certificates(settings.tls)
+            tls = certificates.for_http()
         app = _app(controller, folder.read_token())
         await running.enter_async_context(serving(app, listener, _IDLE_S, tls))
         reachable = "localhost" if host in ("0.0.0.0", "::") else host
         url = f"http{'s' * bool(tls)}://{host_port(reachable, listener.getsockname()[1])}"
         replace_file(folder.address, url)
         running.callback(folder.address.unlink, missing_ok=True)
-        tasks = await running.enter_async_context(asyncio.TaskGroup())
-        running.callback(tasks.create_task(_keep_ticking(controller, config)).cancel)
-        running.callback(tasks.create_task(Scaler(controller, local).run()).cancel)
+        await running.enter_async_context(tasks)
+        tasks.every(PERIOD_S, "judging rollouts", partial(_tick, controller, config))
+        tasks.keep("the autoscaler", lambda: Scaler(controller, local).run())
+        if settings.tls:
+            refresh = partial(certificates.refresh, settings.tls)
+            tasks.every(REFRESH_PERIOD_S, "the watch of certificates", refresh)
         yield url
 
 
@@ -83,6 +90,8 @@ async def embedded_control(
             except HeadraceError as error:
                 if complaint != (complaint := str(error)):
                     logger.error("rollouts and the ledger have stopped: %s", error)
+            except Exception:
+                logger.exception("the control process failed, and starts again")
             stop.wait(PERIOD_S)
 
     _make(StateFolder(config().control))
@@ -100,15 +109,13 @@ def is_running(folder: StateFolder) -> bool:
     return True
 
 
-async def _keep_ticking(controller: Controller, config: Callable[[], Config]) -> NoReturn:
-    while True:
-        await asyncio.sleep(PERIOD_S)
-        try:
-            if config() is not controller.config:
-                controller.configure(config())
-            controller.tick(time.time())
-        except HeadraceError as error:
-            logger.error("%s", error)
+def _tick(controller: Controller, config: Callable[[], Config]) -> None:
+    try:
+        if config() is not controller.config:
+            controller.configure(config())
+        controller.tick(time.time())
+    except HeadraceError as error:
+        logger.error("%s", error)
 
 
 def _app(controller: Controller, token: str) -> web.Application:

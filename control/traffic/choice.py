@@ -16,7 +16,7 @@ from headrace.control.traffic.workloads import (
 )
 from headrace.core.config.sections import Objectives
 from headrace.core.errors import ConfigError
-from headrace.scheduler.pipeline.operations.text import CHARS_PER_TOKEN
+from headrace.core.requests import CHARS_PER_TOKEN
 
 
 def choose_requests(

@@ -14,9 +14,9 @@ from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import RequestError
 from headrace.scheduler.policy.jobs import BLOCK_TOKENS
 from headrace.scheduler.transport.sse import EventParser
-from headrace.scheduler.upstreams.openai.upstream import DONE
+from headrace.scheduler.upstreams.openai.calls import DONE
 from headrace.scheduler.upstreams.triton import wire
-from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
+from headrace.scheduler.upstreams.triton.client import TritonClient
 
 # Each is one token, with the space before it, in every common tokenizer.
 _WORDS = "the of and to in is that it for on with as was at by an be this from or".split()  # noqa: SIM905
@@ -43,7 +43,7 @@ def prompt_for(request: Request, source: Random) -> str:
 
 class TritonTarget:
     def __init__(self, address: str, model: str, timeout_s: float, *, exact: bool) -> None:
-        self._upstream = TritonUpstream.to_gateway(address)
+        self._client = TritonClient.to_gateway(address)
         self._model = model
         self._timeout_s = timeout_s
         self._exact = exact
@@ -57,7 +57,7 @@ class TritonTarget:
         if self._exact and request.text is None:
             values["min_tokens"] = request.output_tokens
         message = wire.new_request(self._model, [INPUTS[name].of(x) for name, x in values.items()])
-        responses = self._upstream.responses(
+        responses = self._client.responses(
             message.SerializeToString(), time.monotonic() + self._timeout_s
         )
         tokens = None
@@ -74,7 +74,7 @@ class TritonTarget:
         return tokens
 
     async def close(self) -> None:
-        await self._upstream.close()
+        await self._client.close()
 
 
 class OpenAiTarget:

@@ -23,7 +23,6 @@ class GatewaySettings(Section):
     grpc_port: Port = 8001
     metrics_port: Port = 8002
     workers: Annotated[int, Field(ge=1, le=256)] = 1
-    tls: ServerTls | None = None
     max_message_mb: Annotated[int, Field(ge=1, le=2047)] = 64
     max_requests_per_stream: PositiveInt = 1024
     idle_timeout_s: PositiveFloat = 300
@@ -40,6 +39,7 @@ class GatewaySettings(Section):
     stall_timeout_s: PositiveFloat = 10
     drain_delay_s: NonNegativeFloat = 0
     drain_timeout_s: NonNegativeFloat = 60
+    tls: ServerTls | None = None
     keys_file: Text | None = None
     allow_anonymous: bool = False
     share_prefix_cache: bool = False

@@ -72,6 +72,7 @@ def read_request(tensors: Iterable[Tensor]) -> TextRequest:
         end_id=inputs.one("end_id"),
         stream=inputs.one("stream", False),
         echo=not inputs.one("exclude_input_in_output", True),
+        has_own_seed=inputs.one("seed") is not None,
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.core.checkpoint import read_settings
-from headrace.core.errors import InvalidRequest, SetupError
+from headrace.core.errors import InvalidRequest, PromptTooLong, SetupError
 from headrace.core.files import checksum
 from headrace.core.requests import Message
 from headrace.core.text.chat import ChatTemplate, template_source
@@ -13,6 +13,7 @@ from headrace.core.text.decoding import ANCHOR, IncrementalDecoder
 from headrace.core.text.tokenizer import Tokenizer
 
 _UNSTATED_LENGTH = 10**9  # transformers saves a huge model_max_length to mean "unknown"
+_PADDING_IDS = 1024  # a model may have more rows than its tokenizer has tokens
 
 
 class TextCodec:
@@ -32,9 +33,14 @@ class TextCodec:
             read_settings(folder / "generation_config.json").get("eos_token_id"),
             model.get("eos_token_id"),
         )
+        self.id_limit = max(model.get("vocab_size", 0), self.tokenizer.vocab_size + _PADDING_IDS)
+        """No sound engine gives a token id that is this high."""
         self.identity = (checksum(folder / "tokenizer.json"), source, named, self.end_ids)
         """Two versions of a model can serve side by side only if this is the same."""
         self._anchor = self.tokenizer.encode(ANCHOR)
+
+    def is_like(self, other: "TextCodec") -> bool:
+        return self.identity == other.identity
 
     def encode_text(self, text: str) -> list[int]:
         """Tokenize a prompt as it is, special tokens included."""
@@ -62,8 +68,8 @@ class TextCodec:
             raise self._too_long(f"{len(tokens)} tokens")
         return tokens
 
-    def _too_long(self, size: str) -> InvalidRequest:
-        return InvalidRequest(
+    def _too_long(self, size: str) -> PromptTooLong:
+        return PromptTooLong(
             f"the prompt is too long: it has {size}, and the model's context holds "
             f"{self.context_tokens} tokens, answer included"
         )

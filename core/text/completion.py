@@ -1,7 +1,9 @@
 """One request's way from text to tokens and back. The gateway and the router both run it."""
 
+import copy
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import Self
 
 from headrace.core.config.schema import Intent
 from headrace.core.errors import InvalidRequest
@@ -18,12 +20,25 @@ class Completion:
 
     def __init__(self, codec: TextCodec, request: TextRequest, intent: Intent | None) -> None:
         end_ids = _end_ids(codec, request)
+        self.codec = codec
         self.token_request = _token_request(codec, request, intent, end_ids)
+        self._request = request
+        self._continues_text = not (intent or request.messages)
         self._ends = frozenset(end_ids)
         self._stream = request.stream
-        self._decoder = codec.decoder(continues_text=not (intent or request.messages))
-        self._stops = StopScanner(request.stop_words)
         self._has_stops = bool(request.stop_words)
+        self._begin()
+
+    def afresh(self) -> Self:
+        """For another answer to the same prompt, which is not tokenized again."""
+        fresh = copy.copy(self)
+        fresh._begin()
+        return fresh
+
+    def _begin(self) -> None:
+        request = self._request
+        self._decoder = self.codec.decoder(continues_text=self._continues_text)
+        self._stops = StopScanner(request.stop_words)
         self._unsent = [request.text] if request.echo else []
         self._ended = False
         self.output_tokens = 0

@@ -79,8 +79,11 @@ def response(tensors: Iterable[Tensor]) -> Response:
 
 
 def error_response(error: RequestError) -> Response:
+    """On a stream Triton passes on only the words, so they begin with the code."""
     code = getattr(pb_utils.TritonError, _ERROR_CODES.get(error.code, "INTERNAL"))
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
+    return pb_utils.InferenceResponse(
+        error=pb_utils.TritonError(f"{error.code.name}: {error}", code)
+    )
 
 
 def _check_tensors_survive() -> None:

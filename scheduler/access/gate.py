@@ -5,8 +5,9 @@ import ipaddress
 from pathlib import Path
 
 from headrace.core.config.schema import Config
-from headrace.core.errors import Code, ConfigError, Overloaded, RequestError
-from headrace.scheduler.access.keys import Key, KeyFile, digest
+from headrace.core.errors import Code, ConfigError, RequestError
+from headrace.scheduler.access.grants import Grant
+from headrace.scheduler.access.keys import KeyFile, digest
 from headrace.scheduler.access.quotas import Quotas
 
 
@@ -29,56 +30,44 @@ def load_keys(config: Config) -> KeyFile | None:
             )
         return None
     keys = KeyFile.read(Path(settings.keys_file))
+    check_tenants(config, keys)
+    return keys
+
+
+def check_tenants(config: Config, keys: KeyFile) -> None:
     if _separates(config, keys) and (exposed := _shares_prefixes(config)):
         raise ConfigError(
             f"the keys have several tenants, and {exposed} cannot keep their prompts apart, which "
             "timing could reveal; turn its engine.prefix_reuse off, or allow it with "
             "gateway.share_prefix_cache (--share-prefix-cache)"
         )
-    return keys
-
-
-class Grant:
-    def __init__(self, name: str, key: Key, quotas: Quotas, gateways: int, *, salted: bool) -> None:
-        self.name = name
-        self.key = key
-        self.salt = key.tenant if salted else ""
-        self._quotas = quotas
-        self._requests = (
-            int(digest(f"requests {key.sha256}")[:15], 16),
-            (key.requests_per_minute or 0) / gateways,
-        )
-        self._tokens = (
-            int(digest(f"tokens {key.sha256}")[:15], 16),
-            (key.tokens_per_minute or 0) / gateways,
-        )
-
-    def allows(self, model: str) -> bool:
-        return self.key.models is None or model in self.key.models
-
-    def admit(self) -> None:
-        """An answer's length is not known yet, so any allowance of tokens that is left will do."""
-        if self._tokens[1] and (wait_s := self._quotas.take(*self._tokens, 1)):
-            raise Overloaded("this key is over its limit of tokens", wait_s)
-        if self._requests[1] and (wait_s := self._quotas.take(*self._requests, 1)):
-            raise Overloaded("this key is over its limit of requests", wait_s)
-
-    def charge(self, tokens: int) -> None:
-        if self._tokens[1] and tokens:
-            self._quotas.take(*self._tokens, tokens, owing=True)
 
 
 class Gate:
+    """Owns the grants of one version of the key file."""
+
     def __init__(self, config: Config, keys: KeyFile | None, quotas: Quotas) -> None:
         self.is_open = keys is None
-        self.inside_only = (
-            {each.tenant for each in keys.keys.values() if each.inside_only} if keys else set()
-        )
         salted = bool(keys and _separates(config, keys))
+        named = keys.keys if keys else {}
+        inside_only = {key.tenant for key in named.values() if key.inside_only}
+        tenants = {key.tenant for key in named.values()}
         self._grants = {
-            key.sha256: Grant(name, key, quotas, config.gateway.cluster_size, salted=salted)
-            for name, key in (keys.keys if keys else {}).items()
+            key.sha256: Grant(
+                name,
+                key,
+                quotas,
+                config.gateway.cluster_size,
+                salt=key.tenant if salted else "",
+                inside_only=key.tenant in inside_only,
+                has_neighbours=len(tenants) > 1,
+            )
+            for name, key in named.items()
         }
+
+    def renew(self, grant: Grant) -> Grant | None:
+        """What an earlier gate's grant has become. None if its key has been revoked."""
+        return self._grants.get(grant.key.sha256)
 
     def authenticate(self, authorization: str | None) -> Grant | None:
         if self.is_open:
@@ -97,7 +86,10 @@ def _separates(config: Config, keys: KeyFile) -> bool:
 
 
 def _shares_prefixes(config: Config) -> str | None:
-    """Only the built-in engine takes a salt. Of other servers we know what the config says."""
+    """The first pool that would let tenants share a prefix cache, as far as the config tells.
+
+    Only the built-in engine takes a salt, with which it keeps their caches apart.
+    """
     if not config.pooled:
         return "a fleet that is fronted with no config"
     for name, llm in config.models.items():

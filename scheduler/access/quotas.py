@@ -5,6 +5,8 @@ rate algorithm). An allowance is one minute's worth.
 """
 
 import fcntl
+import hashlib
+import math
 import mmap
 import os
 import struct
@@ -15,6 +17,10 @@ from typing import Self
 _WINDOW_S = 60.0
 _SLOT = struct.Struct("<Qd")
 _SLOTS = 1 << 18
+
+
+def id_of(name: str) -> int:
+    return int(hashlib.sha256(name.encode()).hexdigest()[:15], 16)
 
 
 class Quotas:
@@ -32,22 +38,28 @@ class Quotas:
         self._memory.close()
         os.close(self.descriptor)
 
-    def take(
-        self, limit_id: int, per_minute: float, amount: float, *, owing: bool = False
-    ) -> float:
-        """Take `amount` and give 0, or give the seconds until that can be done.
+    def take(self, limit_id: int, per_minute: float, amount: float) -> float:
+        """Take `amount` and give 0, or give the seconds until it can be had."""
+        return self._change(limit_id, per_minute, amount, amount)
 
-        With `owing` it is taken anyway, for what has been used already.
-        """
+    def overdraw(self, limit_id: int, per_minute: float, amount: float) -> float:
+        """As `take`, but any allowance that is left will do."""
+        return self._change(limit_id, per_minute, amount, 1)
+
+    def adjust(self, limit_id: int, per_minute: float, amount: float) -> None:
+        """Take what has been used already, or give back a negative amount."""
+        self._change(limit_id, per_minute, amount, -math.inf)
+
+    def _change(self, limit_id: int, per_minute: float, amount: float, required: float) -> float:
+        unit_s = _WINDOW_S / per_minute
         fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
         try:
             offset, whole_s = self._find(limit_id)
             now_s = time.monotonic()
             owed_s = max(0.0, whole_s - now_s)
-            cost_s = amount * _WINDOW_S / per_minute
-            if owed_s and not owing and (wait_s := owed_s + cost_s - _WINDOW_S) > 1e-6:
+            if owed_s and (wait_s := owed_s + required * unit_s - _WINDOW_S) > 1e-6:
                 return min(wait_s, owed_s)
-            _SLOT.pack_into(self._memory, offset, limit_id, now_s + owed_s + cost_s)
+            _SLOT.pack_into(self._memory, offset, limit_id, now_s + owed_s + amount * unit_s)
             return 0.0
         finally:
             fcntl.lockf(self.descriptor, fcntl.LOCK_UN)

@@ -1,169 +1,197 @@
 """Putting one gateway process together, and opening its ports."""
 
 import asyncio
-import errno
 import gc
-import os
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from random import Random
 from typing import Protocol
 
-import grpc
 from prometheus_client.core import Metric
 
 from headrace.core.addresses import host_port
-from headrace.core.config.gateway import GatewaySettings
-from headrace.core.errors import SetupError
+from headrace.core.errors import Code, RequestError
+from headrace.scheduler.access.keys import KeyFile
 from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.app.ports import Endpoints, listen
+from headrace.scheduler.fleet import watchdog
 from headrace.scheduler.fleet.fleet import Fleet
-from headrace.scheduler.fleet.watchdog import Watchdog
-from headrace.scheduler.frontends.http_apps import api_app, metrics_app, serving
-from headrace.scheduler.frontends.service import Service, Setup
+from headrace.scheduler.fleet.specs import ReplicaSpec
+from headrace.scheduler.frontends.http_apps import api_app, metrics_app
+from headrace.scheduler.frontends.service import Reload, Service
 from headrace.scheduler.frontends.triton.grpc_server import create_server
+from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.pipeline.serve import Pipeline, Setup
+from headrace.scheduler.placement.clock import Clock
+from headrace.scheduler.placement.pools import Placement
 from headrace.scheduler.telemetry.control_client import reporting
-from headrace.scheduler.transport.tls import server_context, server_credentials
+from headrace.scheduler.telemetry.demand import Demands
+from headrace.scheduler.telemetry.logs import log_request
+from headrace.scheduler.telemetry.meter import Meter
+from headrace.scheduler.telemetry.metrics import Metrics
+from headrace.scheduler.telemetry.shadows import Shadows
+from headrace.scheduler.telemetry.tracing import Tracing
+from headrace.scheduler.transport import tls
+from headrace.scheduler.transport.http_server import serving
 
 _STOP_GRACE_S = 1.0
 _POLL_S = 0.05
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
 
 
-@dataclass(frozen=True, slots=True)
-class Endpoints:
-    """Where a running gateway listens, each as HOST:PORT."""
-
-    http: str
-    grpc: str
-    metrics: str
-
-
 class Gateway(Protocol):
-    """In this process, or in several."""
+    """In this process, or in several. Each change is in force everywhere when it returns."""
 
     endpoints: Endpoints
 
-    async def configure(self, setup: Setup) -> None: ...
+    async def configure(self, setup: Setup, replicas: Sequence[ReplicaSpec]) -> None: ...
+
+    async def set_keys(self, keys: KeyFile | None) -> None: ...
 
     async def drain(self) -> None: ...
 
 
-class Servers:
-    """One process's gRPC and HTTP ports."""
+class GatewayProcess:
+    """Owns one process's pipeline, those who read its outcomes, and its gRPC and HTTP ports."""
+
+    endpoints: Endpoints
 
     def __init__(
-        self, service: Service, rpc: grpc.aio.Server, http: asyncio.Server, endpoints: Endpoints
+        self, setup: Setup, keys: KeyFile | None, fleet: Fleet, quotas: Quotas, reload: Reload
     ) -> None:
-        self.service = service
-        self.endpoints = endpoints
-        self._rpc = rpc
-        self._http = http
+        placement = Placement(setup.config, fleet, quotas, Clock(), Random())
+        self.pipeline = pipeline = Pipeline(setup, keys, fleet, placement, quotas)
+        self.meter = Meter(setup.config, fleet, time.time())
+        self._demands = Demands(placement)
+        shadows = Shadows(pipeline, self.meter)
+        self.metrics = Metrics(pipeline, shadows, self._demands)
+        pipeline.observers += [self.meter.observe, self.metrics.observe, self._log, shadows.observe]
+        self._service = Service(pipeline, self.metrics, reload)
+        settings = setup.config.gateway
+        self._certificates = tls.Certificates(settings.tls) if settings.tls else None
 
-    async def configure(self, setup: Setup) -> None:
-        self.service.configure(setup)
+    @asynccontextmanager
+    async def running(self, metrics_port: int) -> AsyncIterator[None]:
+        async with AsyncExitStack() as running:
+            await self._start_background(running, metrics_port)
+            grpc_port = await self._start_grpc(running)
+            # The HTTP port opens last, because it is the one that says "ready".
+            http_port = await self._start_http(running)
+            host, ports = self.pipeline.config.gateway.host, (http_port, grpc_port, metrics_port)
+            self.endpoints = Endpoints(*(host_port(host, port) for port in ports))
+            yield
+
+    async def configure(self, setup: Setup, replicas: Sequence[ReplicaSpec]) -> None:
+        def switch() -> None:
+            self.meter.seal(time.time())  # at the old prices
+            self.meter.config = setup.config
+            self.pipeline.configure(setup)
+
+        await self.pipeline.fleet.change(replicas, setup.config, switch)
+        self._refresh_certificates()
+
+    async def set_keys(self, keys: KeyFile | None) -> None:
+        self.pipeline.set_keys(keys)
 
     async def drain(self) -> None:
-        """Take no more, and wait for what is open. A client's idle stream is not waited for."""
-        service, settings = self.service, self.service.config.gateway
+        """Take no new connection, and wait until all that is open has been delivered.
+
+        A request on a connection that was kept alive is served, and its client is told to leave.
+        """
+        service, settings = self._service, self.pipeline.config.gateway
         service.leaving = True
         await asyncio.sleep(settings.drain_delay_s)
-        self._http.close()
-        going_away = asyncio.create_task(self._rpc.stop(settings.drain_timeout_s + _STOP_GRACE_S))
+        self._http.stop_listening()
+        await asyncio.gather(self._rpc.stop(settings.drain_timeout_s), self._drain_http())
+
+    async def _drain_http(self) -> None:
+        deadline_s = time.monotonic() + self.pipeline.config.gateway.drain_timeout_s
         await asyncio.sleep(2 * _POLL_S)  # for requests that were already on their way
-        service.closed = True
-        deadline_s = time.monotonic() + settings.drain_timeout_s
-        while service.metrics.in_flight.total() and time.monotonic() < deadline_s:  # noqa: ASYNC110
+        self._service.close()
+        while time.monotonic() < deadline_s and self._is_serving_http():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
-        await asyncio.gather(self._rpc.stop(_STOP_GRACE_S), going_away)
 
+    def _is_serving_http(self) -> bool:
+        return bool(self._service.open_http_requests or self._http.has_unsent_bytes)
 
-def check_ports(settings: GatewaySettings) -> None:
-    """Fail now, and not after the models have loaded."""
-    with ExitStack() as held:
-        for port in ("http", "grpc", "metrics"):
-            held.enter_context(listen(settings, port))
-    if settings.tls:
-        server_context(settings.tls)
+    async def _start_background(self, running: AsyncExitStack, metrics_port: int) -> None:
+        pipeline, settings = self.pipeline, self.pipeline.config.gateway
+        if settings.otlp_endpoint:
+            running.callback((tracing := Tracing(settings.otlp_endpoint)).close)
+            pipeline.observers.append(tracing.observe)
+        if pipeline.config.control.state:
+            name = (
+                f"{socket.gethostname()}:{settings.http_port or metrics_port}"  # as in each worker
+            )
+            await running.enter_async_context(reporting(pipeline, self.meter, self._demands, name))
+        tasks = await running.enter_async_context(pipeline.tasks)
+        running.callback(self._end_open_requests)
+        dog = watchdog.Watchdog(
+            pipeline.fleet, lambda: pipeline.config.gateway.stall_timeout_s, tasks
+        )
+        tasks.every(watchdog.PERIOD_S, "the watchdog", dog.look)
+        tasks.every(tls.REFRESH_PERIOD_S, "the watch of certificates", self._refresh_certificates)
+
+    async def _start_grpc(self, running: AsyncExitStack) -> int:
+        settings = self.pipeline.config.gateway
+        # gRPC would give no reason for a failure.
+        listen(settings, "grpc", shared=settings.workers > 1).close()
+        self._rpc = rpc = create_server(self._service)
+        address = host_port(settings.host, settings.grpc_port)
+        if self._certificates:
+            port = rpc.add_secure_port(address, self._certificates.for_grpc())
+        else:
+            port = rpc.add_insecure_port(address)
+        await rpc.start()
+        running.push_async_callback(rpc.stop, _STOP_GRACE_S)
+        return port
+
+    async def _start_http(self, running: AsyncExitStack) -> int:
+        settings = self.pipeline.config.gateway
+        listener = running.enter_context(listen(settings, "http", shared=settings.workers > 1))
+        port: int = listener.getsockname()[1]
+        context = self._certificates.for_http() if self._certificates else None
+        self._http = await running.enter_async_context(
+            serving(api_app(self._service), listener, settings.idle_timeout_s, context)
+        )
+        return port
+
+    def _log(self, outcome: Outcome) -> None:
+        log_request(outcome, even_if_quiet=self.pipeline.config.gateway.log_requests == "all")
+
+    def _refresh_certificates(self) -> None:
+        if self._certificates and (files := self.pipeline.config.gateway.tls):
+            self._certificates.refresh(files)
+
+    def _end_open_requests(self) -> None:
+        for scope in list(self.pipeline.open):
+            scope.end(RequestError(Code.CANCELLED, "the gateway has stopped"))
 
 
 @asynccontextmanager
 async def run_gateway(
-    setup: Setup, fleet: Fleet, reload: Callable[[], None]
-) -> AsyncIterator[Gateway]:
+    setup: Setup, keys: KeyFile | None, fleet: Fleet, reload: Reload
+) -> AsyncIterator[GatewayProcess]:
+    """A gateway in this process alone."""
     settings = setup.config.gateway
     async with AsyncExitStack() as running:
         running.callback((quotas := Quotas.create()).close)
-        service = Service(setup, fleet, quotas)
+        process = GatewayProcess(setup, keys, fleet, quotas, reload)
 
         async def collect() -> list[Metric]:
-            return list(service.metrics.collect())
+            return list(process.metrics.collect())
 
         listener = running.enter_context(listen(settings, "metrics"))
-        await running.enter_async_context(
-            serving(metrics_app(fleet, collect), listener, settings.idle_timeout_s)
-        )
-        yield await running.enter_async_context(
-            run_servers(service, reload, listener.getsockname()[1])
-        )
-
-
-@asynccontextmanager
-async def run_servers(
-    service: Service, reload: Callable[[], None], metrics_port: int
-) -> AsyncIterator[Servers]:
-    settings = service.config.gateway
-    shared = settings.workers > 1
-    name = f"{socket.gethostname()}:{settings.http_port or metrics_port}"  # the same in each worker
-    async with AsyncExitStack() as running:
-        if service.tracing:
-            running.callback(service.tracing.close)
-        watchdog = Watchdog(service.fleet, lambda: service.config.gateway.stall_timeout_s)
-        running.callback(asyncio.create_task(watchdog.run()).cancel)
-
-        running.callback(service.shadows.stop)
-        if service.config.control.state:
-            await running.enter_async_context(reporting(service, name))
-
-        listen(settings, "grpc", shared=shared).close()  # gRPC would give no reason for a failure
-        rpc, address = create_server(service), host_port(settings.host, settings.grpc_port)
-        tls = settings.tls
-        grpc_port = (
-            rpc.add_secure_port(address, server_credentials(tls))
-            if tls
-            else rpc.add_insecure_port(address)
-        )
-        await rpc.start()
-        running.push_async_callback(rpc.stop, _STOP_GRACE_S)
-
-        # The HTTP port opens last, because it is the one that says "ready".
-        listener = running.enter_context(listen(settings, "http", shared=shared))
-        ports = (listener.getsockname()[1], grpc_port, metrics_port)
-        context = server_context(tls) if tls else None
-        http = await running.enter_async_context(
-            serving(api_app(service, reload), listener, settings.idle_timeout_s, context)
-        )
-        yield Servers(
-            service, rpc, http, Endpoints(*(host_port(settings.host, port) for port in ports))
-        )
+        port = listener.getsockname()[1]
+        app = metrics_app(fleet, lambda: process.pipeline.gate, collect)
+        await running.enter_async_context(serving(app, listener, settings.idle_timeout_s))
+        await running.enter_async_context(process.running(port))
+        yield process
 
 
 def spare_the_collector() -> None:
     """For a process that has started, and will do little but serve. Requests leave few cycles."""
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-
-
-def listen(settings: GatewaySettings, service: str, *, shared: bool = False) -> socket.socket:
-    host, port = settings.host, getattr(settings, f"{service}_port")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, reuse_port=shared)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            message = f"port {port} is in use; free it, or choose another with --{service}-port"
-        else:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-            message = f"cannot listen on {host_port(host, port)}: {reason}; see --host"
-        raise SetupError(message) from None

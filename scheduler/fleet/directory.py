@@ -1,11 +1,13 @@
 """Which replicas serve each model name."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from headrace.core.config.schema import Config
 from headrace.scheduler.fleet.model_configs import Identity, differences
 from headrace.scheduler.fleet.replica import HostedModel, Replica
+from headrace.scheduler.policy.needs import INSIDE, NOTHING
 
 _PoolKey = tuple[str, str | None]
 
@@ -26,21 +28,41 @@ class Conflict:
 
 
 class Directory:
-    def __init__(self, configured: Collection[str]) -> None:
-        """A configured model is served by its pools alone; any other, by whoever holds it."""
-        self.configured = configured
+    """Owns the index from a model's name to its replicas, and what each of those offers.
+
+    A configured model is served by its pools alone. Any other is served by whoever holds it, but
+    not by an outside replica to which the config gives no share of the clients' text.
+    """
+
+    def __init__(self, config: Config) -> None:
         self._served: dict[_PoolKey, Identity] = {}
-        self.hosts: dict[str, list[HostedModel]] = {name: [] for name in configured}
+        self.hosts: dict[str, list[HostedModel]] = {name: [] for name in config.pooled}
         """Every known name. Its list is empty while its replicas are down."""
+        self.last_seen: dict[str, list[HostedModel]] = {}
+        """The same, with the replicas that are down or draining."""
         self.conflicts: list[Conflict] = []
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self._configured = config.pooled.keys()
+        self._inside: set[tuple[str, str]] = set()
+        self._weighted: set[tuple[str, str]] = set()
+        for name, model in config.pooled.items():
+            self._inside |= {
+                (name, key) for key, each in model.pools.items() if not each.is_outside
+            }
+            self._weighted |= {(name, key) for key, weight in model.weights.items() if weight}
 
     def rebuild(self, replicas: Iterable[Replica]) -> None:
-        self.hosts = {name: [] for name in self.configured}
-        self.conflicts = []
+        self.hosts = {name: [] for name in self._configured}
+        self.last_seen, self.conflicts = {}, []
         pools: dict[_PoolKey, list[HostedModel]] = {}
         for replica in replicas:
-            for name, pool, model in self._offers(replica):
+            inside = INSIDE if self._is_inside(replica) else NOTHING
+            for name, pool, model in self._names(replica):
+                model.load.offers = model.offers | inside
                 self.hosts.setdefault(name, [])
+                self.last_seen.setdefault(name, []).append(model)
                 if replica.up and not replica.draining:
                     pools.setdefault((name, pool), []).append(model)
         self._served = {key: self._prevailing(key, models) for key, models in pools.items()}
@@ -51,18 +73,28 @@ class Directory:
                 else:
                     self.hosts[name].append(model)
 
-    def _offers(self, replica: Replica) -> Iterator[tuple[str, str | None, HostedModel]]:
+    def _is_inside(self, replica: Replica) -> bool:
+        """With no config to say otherwise, any OpenAI server may be a vendor's."""
+        places = _places(replica)
+        return places <= self._inside if places else replica.spec.metrics_address is not None
+
+    def _names(self, replica: Replica) -> Iterator[tuple[str, str | None, HostedModel]]:
         memberships = replica.spec.memberships
         for name, membership in memberships.items():
             if model := replica.models.get(membership.model_name):
                 # Two builds of a pool differ on purpose, and serve together while it moves.
                 yield name, f"{membership.pool}@{model.build}", model
-        claimed = {membership.model_name for membership in memberships.values()}
-        for name, model in replica.models.items():
-            if name not in claimed and name not in self.configured:
-                yield name, None, model
+        if _places(replica) - self._inside <= self._weighted:
+            claimed = {membership.model_name for membership in memberships.values()}
+            for name, model in replica.models.items():
+                if name not in claimed and name not in self._configured:
+                    yield name, None, model
 
     def _prevailing(self, key: _PoolKey, models: list[HostedModel]) -> Identity:
         """What most replicas hold. A tie goes to what is being served, then to the first."""
         votes = Counter(model.identity for model in models)
         return max(votes, key=lambda each: (votes[each], each == self._served.get(key)))
+
+
+def _places(replica: Replica) -> set[tuple[str, str]]:
+    return {(name, each.pool) for name, each in replica.spec.memberships.items()}

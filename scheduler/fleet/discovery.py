@@ -5,6 +5,7 @@ the same: list again. Until that succeeds, the replicas that were last known ser
 """
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -16,9 +17,10 @@ from lightkube.resources.discovery_v1 import EndpointSlice
 from headrace.core.addresses import ReplicaAddress, host_port
 from headrace.core.config.pools import ClientTls
 from headrace.core.config.schema import Config
+from headrace.core.tasks import Tasks
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.kubernetes import FAILURES, chart_name, connect, explain
-from headrace.scheduler.fleet.replica import Membership, ReplicaSpec
+from headrace.scheduler.fleet.specs import Membership, ReplicaSpec
 
 logger = logging.getLogger(__name__)
 
@@ -43,20 +45,17 @@ def configured_services(config: Config) -> Services:
 
 @asynccontextmanager
 async def discovering(config: Config, fleet: Fleet) -> AsyncIterator[None]:
-    """It has listed each Service, or failed to, before it returns."""
-    async with connect() as client, asyncio.TaskGroup() as tasks:
+    """The block begins once each Service has been listed, or has failed to be."""
+    async with connect() as client, Tasks() as tasks:
         watches = [
             ServiceWatch(client, fleet, *key, *each)
             for key, each in configured_services(config).items()
         ]
-        running = [tasks.create_task(each.run()) for each in watches]
-        try:
-            for watch in watches:
-                await watch.has_tried.wait()
-            yield
-        finally:
-            for task in running:
-                task.cancel()
+        for watch in watches:
+            tasks.keep("the watch of a Service", watch.run)
+        for watch in watches:
+            await watch.has_tried.wait()
+        yield
 
 
 class ServiceWatch:
@@ -77,6 +76,7 @@ class ServiceWatch:
         self._memberships = memberships
         self._tls = tls
         self._known: set[str] = set()
+        self._numbers = itertools.count()
 
     async def run(self) -> NoReturn:
         is_lost = False
@@ -94,8 +94,9 @@ class ServiceWatch:
                         "cannot watch %s, so its replicas stay: %s", self._service, explain(error)
                     )
                 is_lost = True
+            finally:
                 self.has_tried.set()
-                await asyncio.sleep(_RETRY_S)
+            await asyncio.sleep(_RETRY_S if is_lost else 0)
 
     async def _changes(self) -> AsyncIterator[Iterable[EndpointSlice]]:
         labels, namespace = {"kubernetes.io/service-name": self._service}, self._namespace
@@ -121,11 +122,15 @@ class ServiceWatch:
             self._fleet.start_removing(name)
         self._known = set(ready)
         specs = (
-            ReplicaSpec(name, address, self._memberships, self._tls)
+            ReplicaSpec(name, address, self._memberships, self._tls, self._label(name, address))
             for name, address in ready.items()
         )
         if new := [spec for spec in specs if not self._fleet.has(spec)]:
             await self._fleet.add(*new)
+
+    def _label(self, name: str, address: ReplicaAddress) -> str:
+        """An endpoint that is no pod has only its address for a name."""
+        return f"{self._service}/{next(self._numbers)}" if name in address.grpc else name
 
 
 def _ready(endpoints: EndpointSlice) -> Iterator[tuple[str, ReplicaAddress]]:

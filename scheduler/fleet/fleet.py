@@ -5,15 +5,18 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Self
 
 import aiohttp
 
-from headrace.core.addresses import ReplicaAddress
 from headrace.core.config.schema import Config
 from headrace.core.errors import Code, RequestError
+from headrace.core.tasks import Tasks
 from headrace.scheduler.fleet.directory import Directory
-from headrace.scheduler.fleet.replica import HostedModel, Membership, Replica, ReplicaSpec, Watch
+from headrace.scheduler.fleet.replica import HostedModel, Replica, Watch
+from headrace.scheduler.fleet.specs import ReplicaSpec
+from headrace.scheduler.transport.tls import digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,39 +27,24 @@ _SCRAPES_PER_S = 125
 _INDEX_READS_PER_S = 60
 
 
-def configured_replicas(config: Config) -> list[ReplicaSpec]:
-    """The running servers that the config's `triton` and `openai` pools name."""
-    specs: dict[str, ReplicaSpec] = {}
-    for model, settings in config.pooled.items():
-        for pool_name, pool in settings.pools.items():
-            if server := pool.openai:
-                name, server = (
-                    f"{model}/{pool_name}",
-                    server.model_copy(update={"model": server.model or model}),
-                )
-                specs[name] = ReplicaSpec(
-                    name, server, {model: Membership(pool_name, server.model or model)}, pool.tls
-                )
-            for address in map(ReplicaAddress.parse, pool.triton):
-                known = specs[address.grpc].memberships if address.grpc in specs else {}
-                memberships = {**known, model: Membership(pool_name, pool.model_name or model)}
-                specs[address.grpc] = ReplicaSpec(address.grpc, address, memberships, pool.tls)
-    return list(specs.values())
-
-
 class Fleet:
-    """Use as an async context manager."""
+    """Owns the replicas, from their first look to the end of their last request.
+
+    Use it as an async context manager.
+    """
 
     def __init__(self, config: Config, *, leads: bool = True) -> None:
         self.replicas: dict[str, Replica] = {}
-        self.directory = Directory(config.pooled.keys())
+        self.directory = Directory(config)
         self.placed: Counter[tuple[str, str]] = Counter()
         """How many requests each (replica, model) has been sent."""
         self.expected: Counter[str] = Counter()
+        """The models whose replicas are being replaced."""
         self.on_change: Callable[[], None] = lambda: None
         self._scrape_interval_s = config.gateway.scrape_interval_s
         self._leads = leads
         self._retiring: dict[Replica, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
 
     async def __aenter__(self) -> Self:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -64,8 +52,7 @@ class Fleet:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._retiring.values():
-            task.cancel()
+        await self._tasks.stop()
         replicas = {*self.replicas.values(), *self._retiring}
         await asyncio.gather(*(each.stop("the gateway stopped") for each in replicas))
         await self._watch.session.close()
@@ -80,15 +67,22 @@ class Fleet:
 
     async def add(self, *specs: ReplicaSpec) -> None:
         """Watch these replicas, up or not. Each takes the place of any other of its name."""
-        added = {spec.name: Replica(spec, self._watch) for spec in specs}
-        try:
-            await asyncio.gather(*(replica.start() for replica in added.values()))
-        finally:
-            for name in added.keys() & self.replicas.keys():
-                self._retire(self.replicas[name])
-            # Together, so that where configs disagree the majority wins, not the quickest.
-            self.replicas |= added
-            self.rebuild()
+        self._take_in(await self._open(specs))
+
+    async def change(
+        self, specs: Sequence[ReplicaSpec], config: Config, meanwhile: Callable[[], None]
+    ) -> None:
+        """Look at the replicas that a new config brings, and then change over in one step.
+
+        `meanwhile` is part of that step, so that no request sees half of the change.
+        """
+        opened = await self._open(each for each in specs if not self._is_up_to_date(each))
+        for spec in specs:
+            if self.has(spec):
+                self.replicas[spec.name].spec = spec
+        self.directory.configure(config)
+        meanwhile()
+        self._take_in(opened)
 
     async def remove(self, name: str) -> None:
         """Send a replica nothing more, and forget it once its requests have ended."""
@@ -145,10 +139,35 @@ class Fleet:
             if conflict not in known and self._leads:
                 logger.warning("%s", conflict)
 
+    def _is_up_to_date(self, spec: ReplicaSpec) -> bool:
+        """A connection keeps the certificates that it was opened with."""
+        digest = digest_of(spec.tls) if spec.tls else None
+        return self.has(spec) and self.replicas[spec.name].tls_digest == digest
+
+    async def _open(self, specs: Iterable[ReplicaSpec]) -> list[Replica]:
+        opened: list[Replica] = []
+        try:
+            opened.extend(Replica(spec, self._watch) for spec in specs)
+            await asyncio.gather(*(replica.start() for replica in opened))
+        except BaseException:
+            await asyncio.gather(*(replica.stop("it was never added") for replica in opened))
+            raise
+        return opened
+
+    def _take_in(self, opened: list[Replica]) -> None:
+        """Together, so that where configs disagree the majority wins, not the quickest."""
+        added = {replica.spec.name: replica for replica in opened}
+        replaced = [self.replicas[name] for name in added.keys() & self.replicas.keys()]
+        self.replicas |= added
+        for replica in replaced:
+            self._retire(replica)
+        self.rebuild()
+
     def _retire(self, replica: Replica) -> asyncio.Task[None]:
         if replica not in self._retiring:
             replica.draining = True
-            self._retiring[replica] = asyncio.create_task(self._drain(replica))
+            drain = partial(self._drain, replica)
+            self._retiring[replica] = self._tasks.keep(f"the drain of {replica.spec.name}", drain)
             self.rebuild()
         return self._retiring[replica]
 
@@ -159,7 +178,7 @@ class Fleet:
         while replica.load.total if awaits_workers else replica.load.requests:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         await replica.stop("it was removed")
-        del self._retiring[replica]
+        self._retiring.pop(replica, None)
         if self.replicas.get(name) is replica:
             del self.replicas[name]
             self.placed = Counter({key: n for key, n in self.placed.items() if key[0] != name})

@@ -77,6 +77,16 @@ def takes_tokens(config: ModelConfig) -> bool:
     return {"input_ids", "request_output_len"} <= {each.name for each in config.input}
 
 
+def has_input(config: ModelConfig, name: str) -> bool:
+    return any(each.name == name for each in config.input)
+
+
+def echoes_prompt(config: ModelConfig) -> bool:
+    """Whether `output_ids` begin with the prompt when a request does not say. NVIDIA's do."""
+    excludes = parameter(config, "exclude_input_in_output").lower() in ("1", "true")
+    return config.backend == "tensorrtllm" and not excludes
+
+
 def callees(config: ModelConfig) -> list[str]:
     names = [step.model_name for step in config.ensemble_scheduling.step]
     named = [name for key in _CALLEE_PARAMETERS for name in parameter(config, key).split(",")]

@@ -5,21 +5,26 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn, Protocol
 
 import aiohttp
 
 from headrace.core.addresses import ReplicaAddress
-from headrace.core.config.pools import ClientTls, OpenAiServer
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import Code, RequestError
 from headrace.core.names import VERSION_PARAMETER
+from headrace.core.tasks import Tasks
 from headrace.scheduler.fleet import model_configs
 from headrace.scheduler.fleet.scrape import scrape
+from headrace.scheduler.fleet.specs import ReplicaSpec
+from headrace.scheduler.policy import needs
 from headrace.scheduler.policy.load import ModelLoad, ReplicaLoad, Scrape
-from headrace.scheduler.upstreams.calls import Call
+from headrace.scheduler.transport.grpcio import GrpcioChannel
+from headrace.scheduler.transport.http_client import HttpClient
+from headrace.scheduler.transport.tls import client_context, digest_of
 from headrace.scheduler.upstreams.openai.upstream import OpenAiUpstream
 from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 
@@ -31,26 +36,6 @@ _MIN_FRESH_S = 1.0
 _CLOSE_GRACE_S = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class Membership:
-    """A replica's place in a configured model's pool, and its own name for that model."""
-
-    pool: str
-    model_name: str
-
-
-@dataclass(frozen=True, slots=True)
-class ReplicaSpec:
-    name: str
-    address: ReplicaAddress | OpenAiServer
-    memberships: Mapping[str, Membership] = field(default_factory=dict)
-    tls: ClientTls | None = None
-
-    @property
-    def metrics_address(self) -> str | None:
-        return self.address.metrics if isinstance(self.address, ReplicaAddress) else None
-
-
 @dataclass(slots=True)
 class Watch:
     """How a fleet's replicas are looked at. Of a gateway's processes, only one `leads`."""
@@ -60,6 +45,14 @@ class Watch:
     leads: bool
     scrape_period_s: float = 1.0
     index_period_s: float = 1.0
+
+
+class OpenCall(Protocol):
+    def abandon(self, reason: str) -> None:
+        """The replica will not finish this call."""
+
+    def stalled(self) -> None:
+        """The replica may be stuck, or may only be slow."""
 
 
 class HostedModel:
@@ -75,11 +68,21 @@ class HostedModel:
         self.load: ModelLoad = replica.load.model(name)
         self.identity = model_configs.identity(config)
         self.build = model_configs.parameter(config, VERSION_PARAMETER)
-        self.takes_tokens = model_configs.takes_tokens(config)
-        self.takes_salt = any(each.name == "cache_salt" for each in config.input)
         self.speaks_openai = isinstance(replica.upstream, OpenAiUpstream)
-        self.load.takes_tensors = not self.speaks_openai
+        self.takes_tokens = model_configs.takes_tokens(config)
+        self.takes_salt = model_configs.has_input(config, "cache_salt")
+        self.takes_stop = model_configs.has_input(config, "stop")
+        self.echoes_prompt = model_configs.echoes_prompt(config)
         self.streams: bool = config.model_transaction_policy.decoupled
+        self.batches: bool = config.HasField("dynamic_batching") and config.max_batch_size > 1
+
+    @property
+    def offers(self) -> needs.Needs:
+        """All but being inside, which is for the config to say."""
+        if self.speaks_openai:
+            return needs.OF_OPENAI_SERVER
+        kind = needs.OF_TOKEN_MODEL if self.takes_tokens else needs.TENSORS
+        return kind.union(*map(needs.version, self.versions))
 
     def pool_of(self, model: str) -> str | None:
         membership = self.replica.spec.memberships.get(model)
@@ -87,38 +90,41 @@ class HostedModel:
 
     @property
     def triton(self) -> TritonUpstream:
-        if not isinstance(upstream := self.replica.upstream, TritonUpstream):
-            raise RequestError(Code.UNIMPLEMENTED, f"{self.name} takes text, and no other tensors")
-        return upstream
+        assert isinstance(self.replica.upstream, TritonUpstream), "a request's needs see to this"
+        return self.replica.upstream
 
     @property
     def openai(self) -> OpenAiUpstream:
-        if not isinstance(upstream := self.replica.upstream, OpenAiUpstream):
-            raise RequestError(Code.UNAVAILABLE, f"{self.name} has moved to another kind of pool")
-        return upstream
+        assert isinstance(self.replica.upstream, OpenAiUpstream), "a request's needs see to this"
+        return self.replica.upstream
 
 
 class Replica:
+    """Owns the connection to one server, and the tasks that watch it."""
+
     def __init__(self, spec: ReplicaSpec, watch: Watch) -> None:
         self.spec = spec
         self.upstream: TritonUpstream | OpenAiUpstream
-        if isinstance(spec.address, ReplicaAddress):
-            self.upstream = TritonUpstream(spec.address.grpc, spec.tls)
+        if isinstance(address := spec.address, ReplicaAddress):
+            self.upstream = TritonUpstream(GrpcioChannel(address.grpc, spec.tls))
         else:
-            self.upstream = OpenAiUpstream(spec.address, spec.tls)
+            tls = client_context(spec.tls) if spec.tls else None
+            self.upstream = OpenAiUpstream(address, HttpClient(address.url, tls))
+        self.tls_digest = digest_of(spec.tls) if spec.tls else None
         self.load = ReplicaLoad()
         self.models: dict[str, HostedModel] = {}
         """What it held when it last answered."""
-        self.calls: dict[Call[object], str] = {}
+        self.calls: dict[OpenCall, str] = {}
         """Those that are open, and their models."""
         self.problem: str | None = "it has not been asked yet"
         self.draining = False
-        self.report: Scrape | None = None
+        self.scraped: Scrape | None = None
         self.generation = 0
         """It rises when what it holds has changed, or it has come back up."""
         self._watch = watch
         self._configs_read_s = -math.inf
-        self._watchers: list[asyncio.Task[NoReturn]] = []
+        self._watchers = Tasks()
+        self._is_stopped = False
 
     @property
     def up(self) -> bool:
@@ -126,25 +132,24 @@ class Replica:
 
     async def start(self) -> None:
         """Take a first look, and keep looking."""
+        name = self.spec.name
         await self._read_index()
         # Apart, so that a metrics page that hangs does not delay news of the replica's health.
-        self._watchers = [asyncio.create_task(self._watch_index())]
+        self._watchers.keep(f"the watch of {name}", self._watch_index)
         if self._watch.leads and (address := self.spec.metrics_address):
             await self._scrape(address)
-            self._watchers.append(asyncio.create_task(self._watch_metrics(address)))
+            self._watchers.keep(f"the scraping of {name}", partial(self._watch_metrics, address))
 
     async def stop(self, reason: str) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
-        self.problem = reason
+        self._is_stopped, self.problem = True, reason
         self._watch.on_change()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
+        await self._watchers.stop()
         await self.upstream.close(_CLOSE_GRACE_S)
-        self.abandon_calls(reason)
+        self._abandon_calls(reason)
 
     def mark_down(self, problem: str) -> None:
         """Send it nothing more until it answers again, and then until it has passed a probe."""
-        if problem != self.problem and not any(each.done() for each in self._watchers):
+        if problem != self.problem and not self._is_stopped:
             if self._watch.leads:
                 logger.warning("replica %s is down: %s", self.spec.name, problem)
             for model in self.models.values() if self.up else ():
@@ -152,19 +157,33 @@ class Replica:
             self.problem = problem
             self._watch.on_change()
 
-    def abandon_calls(self, reason: str, model: str | None = None) -> None:
-        for call, name in list(self.calls.items()):
-            if model in (None, name):
-                call.abandon(reason)
-
     def look_again(self) -> None:
         self._configs_read_s = -math.inf
 
-    def absorb(self, report: Scrape | None) -> None:
-        self.report = report
-        if report:
+    def absorb(self, scraped: Scrape | None) -> None:
+        self.scraped = scraped
+        if scraped:
             fresh_s = max(_MIN_FRESH_S, _SCRAPES_UNTIL_STALE * self._watch.scrape_period_s)
-            self.load.absorb(report, (now_s := time.monotonic()) + fresh_s, now_s)
+            self.load.absorb(scraped, (now_s := time.monotonic()) + fresh_s, now_s)
+
+    def adopt(self, configs: dict[str, ModelConfig], versions: dict[str, frozenset[str]]) -> None:
+        """It is up, and holds these models."""
+        self.models = {
+            name: HostedModel(self, name, configs[name], versions[name]) for name in configs
+        }
+        for name, model in self.models.items():
+            model.load.reaches = model_configs.reached_models(name, configs)
+        if not self.up and self._watch.leads:
+            logger.info(
+                "replica %s is up, with %s", self.spec.name, ", ".join(configs) or "no model"
+            )
+        self.problem = None
+        self.generation += 1
+        self._watch.on_change()
+
+    def _abandon_calls(self, reason: str) -> None:
+        for call in list(self.calls):
+            call.abandon(reason)
 
     async def _watch_index(self) -> NoReturn:
         while True:
@@ -193,26 +212,13 @@ class Replica:
             # One that is shutting down refuses this too, and its answers may still finish.
             silent = all(each.health.progress_s < asked_s for each in self.load.models.values())
             if error.code is Code.DEADLINE_EXCEEDED and silent:
-                self.abandon_calls("the replica has stalled")
+                self._abandon_calls("the replica has stalled")
             return
         self._configs_read_s = time.monotonic()
         known = {name: (model.config, model.versions) for name, model in self.models.items()}
-        if not self.up or known != {name: (configs[name], versions[name]) for name in configs}:
-            self._adopt(configs, versions)
-
-    def _adopt(self, configs: dict[str, ModelConfig], versions: dict[str, frozenset[str]]) -> None:
-        self.models = {
-            name: HostedModel(self, name, configs[name], versions[name]) for name in configs
-        }
-        for name, model in self.models.items():
-            model.load.reaches = model_configs.reached_models(name, configs)
-        if not self.up and self._watch.leads:
-            logger.info(
-                "replica %s is up, with %s", self.spec.name, ", ".join(configs) or "no model"
-            )
-        self.problem = None
-        self.generation += 1
-        self._watch.on_change()
+        changed = known != {name: (configs[name], versions[name]) for name in configs}
+        if (changed or not self.up) and not self._is_stopped:
+            self.adopt(configs, versions)
 
     def _is_current(self, versions: dict[str, frozenset[str]]) -> bool:
         known = {name: model.versions for name, model in self.models.items()}
@@ -221,5 +227,5 @@ class Replica:
 
 
 def _jittered(period_s: float) -> float:
-    """Or a large fleet would all be asked in the same instant."""
+    """Without jitter, a large fleet would all be asked in the same instant."""
     return period_s * random.uniform(0.8, 1.2)

@@ -1,19 +1,19 @@
-"""What every HTTP route needs: the caller, the body, an error's shape, and a stream of events."""
+"""What every HTTP route needs: the caller, the body, and an error's shape."""
 
 import asyncio
 import json
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
+from headrace.core.config.gateway import GatewaySettings
 from headrace.core.errors import Code, InvalidRequest, Overloaded, RequestError
 from headrace.scheduler.access.gate import is_loopback
-from headrace.scheduler.frontends.service import Service
+from headrace.scheduler.frontends.service import Service, label
 from headrace.scheduler.pipeline.caller import Caller
 
 Json = dict[str, Any]
@@ -40,7 +40,7 @@ _STATUSES = {
 
 
 _retires_s: WeakKeyDictionary[asyncio.Task[None], float] = WeakKeyDictionary()
-"""By each connection's task: when it is asked to make way for one that may reach a new gateway."""
+"""By each connection's task: when its client is asked to reconnect, and so to find new gateways."""
 
 
 class TooLarge(InvalidRequest):
@@ -48,29 +48,41 @@ class TooLarge(InvalidRequest):
 
 
 def guarded(service: Service, handler: Handler) -> Route:
-    age_s = service.config.gateway.max_connection_age_s
+    pipeline = service.pipeline
+    age_s = pipeline.config.gateway.max_connection_age_s
 
     async def route(request: web.Request) -> web.StreamResponse:
         headers = request.headers
         _retires_s.setdefault(request.task, time.monotonic() + age_s)
         request_id = service.request_id(headers.get(REQUEST_ID))
+        service.open_http_requests += 1
         try:
-            if service.gate.is_open:
-                _refuse_web_pages(request, service)
-            caller = service.caller(
-                headers.get("Authorization"), request_id, headers.get("traceparent")
-            )
-            labels = [headers.get(each, "") for each in _LABELS]
-            if any(labels):
-                service.label(caller, *labels)
-            response = await handler(request, caller)
+            if pipeline.gate.is_open:
+                _refuse_web_pages(request, pipeline.config.gateway)
+            key, traceparent = headers.get("Authorization"), headers.get("traceparent")
+            response = await handler(request, service.caller(key, request_id, traceparent))
         except RequestError as error:
             response = error_response(request, error)
+        finally:
+            service.open_http_requests -= 1
         if not response.prepared:
-            _finish_head(request, response, request_id)
+            finish_head(service, request, response, request_id)
         return response
 
     return route
+
+
+def finish_head(
+    service: Service, request: web.Request, response: web.StreamResponse, request_id: str
+) -> None:
+    response.headers[REQUEST_ID] = request_id
+    if service.leaving or time.monotonic() > _retires_s[request.task]:
+        response.force_close()
+
+
+def read_labels(request: web.Request, caller: Caller) -> None:
+    if any(labels := [request.headers.get(each, "") for each in _LABELS]):
+        label(caller, *labels)
 
 
 def error_body(request: web.Request, error: RequestError) -> Json:
@@ -79,7 +91,13 @@ def error_body(request: web.Request, error: RequestError) -> Json:
         return {"error": str(error)}
     kind = _STATUSES.get(error.code, (500, "server_error"))[1]
     code = "model_not_found" if error.code is Code.NOT_FOUND else error.code.name.lower()
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+    found = {
+        "message": str(error),
+        "type": kind,
+        "param": error.param,
+        "code": error.reason or code,
+    }
+    return {"error": found}
 
 
 def error_response(request: web.Request, error: RequestError) -> web.Response:
@@ -87,6 +105,7 @@ def error_response(request: web.Request, error: RequestError) -> web.Response:
     response = web.json_response(error_body(request, error), status=status)
     if isinstance(error, Overloaded):
         response.headers["Retry-After"] = str(math.ceil(error.retry_after_s))
+        response.headers["Retry-After-Ms"] = str(math.ceil(error.retry_after_s * 1000))
     elif error.code is Code.UNAUTHENTICATED:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
@@ -117,48 +136,6 @@ async def read_json(request: web.Request) -> Json:
     return body
 
 
-def event(data: Json | bytes) -> bytes:
-    if isinstance(data, bytes):
-        return b"data: " + data.replace(b"\n", b"\ndata: ") + b"\n\n"
-    return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"
-
-
-async def send_events(
-    request: web.Request, caller: Caller, events: AsyncGenerator[bytes, None]
-) -> web.StreamResponse:
-    """The headers wait for the first event, so that an early failure still gets its status."""
-    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-    response = web.StreamResponse(headers=headers)
-    _finish_head(request, response, caller.request_id)
-    # Or a client that never reads again would hold its lease for ever.
-    left_s = caller.deadline_s - caller.arrived_s - caller.elapsed_s + 1
-    timer = asyncio.get_running_loop().call_later(left_s, _hang_up, request)
-    try:
-        async with aclosing(events):
-            async for data in events:
-                if not response.prepared:
-                    await response.prepare(request)
-                await response.write(data)
-    except RequestError as error:
-        if not response.prepared:
-            raise
-        await response.write(event(error_body(request, error)))
-    finally:
-        timer.cancel()
-    return response
-
-
-def _finish_head(request: web.Request, response: web.StreamResponse, request_id: str) -> None:
-    response.headers[REQUEST_ID] = request_id
-    if time.monotonic() > _retires_s[request.task]:
-        response.force_close()
-
-
-def _hang_up(request: web.Request) -> None:
-    if request.transport:
-        request.transport.abort()
-
-
 def _is_deep(body: Any) -> bool:
     level = [body]
     for _ in range(MAX_JSON_DEPTH):
@@ -174,11 +151,11 @@ def _is_deep(body: Any) -> bool:
     return True
 
 
-def _refuse_web_pages(request: web.Request, service: Service) -> None:
+def _refuse_web_pages(request: web.Request, settings: GatewaySettings) -> None:
     """With no keys, any site that the operator visits could call us, or rebind its name to us."""
     host = request.headers.get("Host", "localhost")
     name = host if host.endswith("]") else host.rpartition(":")[0] or host
-    rebound = is_loopback(service.config.gateway.host) and not is_loopback(name)
-    if "Origin" in request.headers or (rebound and not service.config.gateway.allow_anonymous):
+    rebound = is_loopback(settings.host) and not is_loopback(name)
+    if "Origin" in request.headers or (rebound and not settings.allow_anonymous):
         message = "a gateway with no keys answers no web page, and only under the name localhost"
         raise RequestError(Code.PERMISSION_DENIED, message)

@@ -1,230 +1,355 @@
-"""One request's way through the fleet, in which a replica's fault need not reach the client.
+"""A request's calls to replicas, from the first to the one that ends it.
 
-Before anything has been passed on, a failed request starts again, in its pool or in the next.
-A stream whose first token is far overdue is hedged: it is also sent elsewhere, and the slower call
-is cancelled. After that only an answer that can be resumed is tried again.
+Until a call has sent a piece, the request is free: it can start again elsewhere, or be hedged by a
+second call. The first call to send one wins, and any other is cancelled. Once the client has seen
+something, only an exact resume can follow a failure.
 """
 
-import asyncio
-import time
+import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Generic, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol
 
 from headrace.core.errors import Code, RequestError
-from headrace.core.requests import Finish
-from headrace.scheduler.fleet.replica import HostedModel
+from headrace.core.requests import Usage
+from headrace.scheduler.pipeline import evidence
+from headrace.scheduler.pipeline.crashes import as_request_error
+from headrace.scheduler.pipeline.operation import Operation, Reader
+from headrace.scheduler.pipeline.outcome import Attempt, Outcome, Reason
+from headrace.scheduler.placement.clock import Timer
+from headrace.scheduler.placement.plan import PoolPlan
 from headrace.scheduler.placement.pools import Placement
-from headrace.scheduler.placement.queue import Line
-from headrace.scheduler.policy.health import Fault, classify
-from headrace.scheduler.policy.jobs import Job
-from headrace.scheduler.policy.lease import Lease
-from headrace.scheduler.policy.load import ModelLoad
-from headrace.scheduler.upstreams.calls import Call
+from headrace.scheduler.placement.queue import Placed
+from headrace.scheduler.policy.needs import Needs
+from headrace.scheduler.policy.retries import (
+    MAX_ATTEMPTS,
+    Failure,
+    Fault,
+    Situation,
+    Step,
+    final_error,
+    next_step,
+)
+from headrace.scheduler.transport.channel import Lost
 
-Piece = TypeVar("Piece")
+Arguments = ParamSpec("Arguments")
 
-_MAX_RETRIES = 4
-_MAX_REPLICAS_LOST = 2  # a request that has seen this many die may be what kills them
 _HEDGE_AFTER = 4  # times the predicted wait
 _MIN_HEDGE_S = 1.0
+_DEADLINE_SLACK_S = 0.05  # by which a replica may see a deadline pass before we do
 
 
-class _Attempt(Generic[Piece]):
-    __slots__ = ("call", "host", "lease")
+class Client(Protocol):
+    def deliver(self, pieces: list[Any], used_tokens: int) -> None: ...
 
-    def __init__(
-        self, host: HostedModel, lease: Lease, start: Callable[[HostedModel], Call[Piece]]
-    ) -> None:
-        self.host = host
-        self.lease = lease
+    def part_ended(self, error: RequestError | None, last_pieces: list[Any]) -> None:
+        """Called exactly once, when no call is open and no lease is held."""
+
+
+def _guarded(
+    method: Callable[Concatenate["Attempts", Arguments], None],
+) -> Callable[Concatenate["Attempts", Arguments], None]:
+    """For each way in from a timer, a queue or a transport, none of which can take an exception."""
+
+    @functools.wraps(method)
+    def guarded(self: "Attempts", /, *given: Arguments.args, **named: Arguments.kwargs) -> None:
         try:
-            self.call = start(host)
-        except BaseException:
-            lease.release(time.monotonic())
-            raise
-        host.replica.calls[self.call] = host.name
+            if self.is_open:
+                method(self, *given, **named)
+        except Exception as error:
+            self.crashed(error)
 
-    def close(self, *, whole: bool = False) -> None:
-        if self.host.replica.calls.pop(self.call, None):
-            self.lease.release(time.monotonic(), self.call.tokens if whole else None)
-            self.call.abandon()
+    return guarded
 
 
-class Relay(Generic[Piece]):
-    """Use in a `with` block, and `read` until it gives None."""
+class Attempts:
+    """The only owner of a request's live calls, their leases and its place in a queue."""
+
+    __slots__ = (
+        "_client",
+        "_clock",
+        "_failures",
+        "_has_seen",
+        "_is_paused",
+        "_is_pinned",
+        "_job",
+        "_live",
+        "_operation",
+        "_outcome",
+        "_placement",
+        "_plan",
+        "_reason",
+        "_served_tokens",
+        "_timer",
+        "_tried",
+    )
 
     def __init__(
-        self,
-        placement: Placement,
-        name: str,
-        job: Job,
-        start: Callable[[HostedModel], Call[Piece]],
-        *,
-        resume: Callable[[], Job | None] | None = None,
-        version: str = "",
-        on: HostedModel | None = None,
+        self, operation: Operation[Any], placement: Placement, outcome: Outcome, client: Client
     ) -> None:
-        """`resume` gives the job for the rest of a broken answer. One that goes `on` a replica
-        is never repeated, since it may change that replica's state."""
+        self._operation = operation
+        self._job = operation.job
         self._placement = placement
-        self.course = placement.course(name, job, version)
-        self.counts: Finish | None = None
-        """Set it before the block ends, or the tokens are estimated."""
-        self._job = self._first_job = job
-        self._start = start
-        self._resume = resume
-        self._on = on
-        self._attempt: _Attempt[Piece] | None = None
-        self._first_piece_s: float | None = None
-        self._tried: tuple[ModelLoad, ...] = ()
-        self._lost = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._hedge: asyncio.Task[None] | None = None
-        self._overtaker: tuple[Line, _Attempt[Piece], Piece | None] | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._timer:
-            self._stop_hedging()
-        if attempt := self._attempt:
-            attempt.close()
-            counts = self.counts or self._estimate(attempt)
-            self.course.charge(attempt.host, self._job, counts, requests=1)
-        answered = True if error is None else False if _is_the_pools(error) else None
-        job = self._first_job
-        self.course.end(job, self._first_piece_s if job.streams else None, answered=answered)
+        self._clock = placement.clock
+        self._plan = PoolPlan(placement, operation.model, operation.job)
+        self._outcome = outcome
+        self._client: Client | None = client
+        self._live: list[_LiveCall] = []
+        self._tried: tuple[object, ...] = ()
+        self._failures: list[Failure] = []
+        self._reason: Reason = "first"
+        self._served_tokens: int | None = None
+        """Those of the answer that earlier calls made. None until a call has counted the prompt."""
+        self._has_seen = self._is_paused = self._is_pinned = False
+        self._timer: Timer | None = None
+        outcome.plans.append(self._plan)
 
     @property
-    def host(self) -> HostedModel:
-        """The one that is answering."""
-        assert self._attempt
-        return self._attempt.host
+    def is_open(self) -> bool:
+        return self._client is not None
 
-    @property
-    def call(self) -> Call[Piece]:
-        assert self._attempt
-        return self._attempt.call
-
-    async def read(self) -> Piece | None:
-        while True:
-            attempt = self._attempt or await self._begin()
-            try:
-                piece = await attempt.call.read()
-            except RequestError as error:
-                if self._overtaker is None:
-                    self._failed(attempt, error)
-                    continue
-                attempt.close()
-                self.course.charge(attempt.host, self._job, self._estimate(attempt), requests=0)
-                (line, attempt, piece), self._overtaker = self._overtaker, None
-                self._attempt = attempt
-                self.course.move_to(line)
-            if self._timer:
-                self._stop_hedging()
-            lease = attempt.lease
-            lease.load.health.progress_s = now_s = time.monotonic()
-            if piece is None:
-                lease.load.health.succeeded()
-                attempt.close(whole=True)
-            else:
-                self._first_piece_s = self._first_piece_s or now_s
-                lease.progress(attempt.call.tokens, now_s)
-            return piece
-
-    async def _begin(self) -> _Attempt[Piece]:
-        job, course = self._job, self.course
-        if self._on:
-            host, lease = course.line.book(self._on, job)
+    @_guarded
+    def start(self) -> None:
+        queue = self._plan.queue
+        if host := self._operation.only_host(queue):
+            self._is_pinned = True
+            self.placed(queue.book(host, self._job))
         else:
-            host, lease = course.offer(job) or await course.wait(job)
-        self._attempt = attempt = _Attempt(host, lease, self._start)
-        if job.streams and not self._on and course.has_choice and lease.load.pace.costs.measured:
-            predicted_s = lease.load.pace.prefilled_s - time.monotonic()
-            delay_s = max(_MIN_HEDGE_S, _HEDGE_AFTER * predicted_s)
-            self._timer = asyncio.get_running_loop().call_later(
-                delay_s, self._start_hedging, attempt
-            )
-        return attempt
+            self._plan.place(self._job, self)
 
-    def _failed(self, attempt: _Attempt[Piece], error: RequestError) -> None:
-        """Get ready for another try, or raise."""
-        self._stop_hedging()
-        attempt.close()
-        self._attempt = None
-        fault = classify(error)
-        self._placement.blame(attempt.host, fault, error)
-        self._tried += (attempt.lease.load,)
-        self._lost += fault is Fault.LOST
-        job: Job | None = self._job
-        if answering := self._first_piece_s is not None:
-            self.course.charge(attempt.host, self._job, self._estimate(attempt), requests=0)
-            job = self._resume() if self._resume else None
-        if job is None or not self._finds_another_place(job, attempt.host, fault, error):
-            raise error
-        self._job = replace(job, avoid=self._tried, late=job.late and not answering)
-        if answering:
-            self._placement.retries[self.course.line.name, "resume"] += 1
+    @_guarded
+    def stop(self, error: RequestError) -> None:
+        """End the request now. What the leading call has done so far is the client's to pay for."""
+        while self._live:
+            self._close(self._live[-1], is_served=len(self._live) == 1)
+        self._end(error, [])
 
-    def _finds_another_place(
-        self, job: Job, host: HostedModel, fault: Fault, error: RequestError
-    ) -> bool:
-        if self._on or self._lost >= _MAX_REPLICAS_LOST or len(self._tried) > _MAX_RETRIES:
-            return False
-        if fault is Fault.CLIENT:  # what one vendor refuses, another pool may well answer
-            is_refusal = host.speaks_openai and error.code is not Code.DEADLINE_EXCEEDED
-            return is_refusal and self.course.divert(job, spill=False)
-        line = self.course.line
-        # What a dead replica held has to go somewhere, and adds no load by doing so.
-        if line.has_other_than(self._tried) and (
-            fault in (Fault.LOST, Fault.UNREACHED) or line.budget.spend(time.monotonic())
-        ):
-            self._placement.retries[line.name, "retry"] += self._first_piece_s is None
-            return True
-        return self.course.divert(job)
+    def crashed(self, error: Exception) -> None:
+        self.stop(as_request_error(error, self._outcome.caller.request_id))
 
-    def _estimate(self, attempt: _Attempt[Piece]) -> Finish:
-        return Finish("stop", self._job.prompt_tokens, attempt.call.tokens, estimated=True)
+    def set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        for live in self._live:
+            (live.reader.call.pause if is_paused else live.reader.call.resume)()
 
-    def _start_hedging(self, first: _Attempt[Piece]) -> None:
-        tried = (*self._tried, first.lease.load)
-        if (line := self.course.line_to_hedge_in(self._job, tried)) and line.budget.spend(
-            time.monotonic()
-        ):
-            self._placement.retries[line.name, "hedge"] += 1
-            job = replace(self._job, arrived_s=time.monotonic(), avoid=tried, late=False)
-            self._hedge = asyncio.create_task(self._race(first, line, job))
+    def require(self, needs: Needs) -> bool:
+        """Add to the request's needs. Says whether the replicas that it is on meet them."""
+        self._job.needs |= needs
+        return all(needs <= each.lease.load.offers for each in self._live)
 
-    async def _race(self, first: _Attempt[Piece], line: Line, job: Job) -> None:
-        second = None
+    @_guarded
+    def placed(self, placed: Placed) -> None:
+        self._open(placed, self._reason)
+        pace = placed.lease.load.pace
+        if self._job.streams and pace.costs.measured and self._plan.has_choice:
+            delay_s = max(_MIN_HEDGE_S, _HEDGE_AFTER * (pace.prefilled_s - self._clock.now()))
+            self._timer = self._clock.call_later(delay_s, self._hedge_if_affordable)
+
+    @_guarded
+    def turned_away(self, error: RequestError) -> None:
+        """From a queue. An earlier refusal by a replica says more than that."""
+        was_refused = any(each.is_refusal for each in self._failures)
+        self._end(final_error(self._failures) if was_refused else error, [])
+
+    def received(self, live: "_LiveCall", pieces: list[Any]) -> None:
+        now_s, reader, lease = self._clock.now(), live.reader, live.lease
+        if not live.attempt.made_progress:
+            self._make_winner(live, now_s)
+        lease.load.health.progress_s = now_s
+        lease.progress(tokens := reader.call.tokens, now_s)
+        if for_client := reader.take(pieces):
+            self._has_seen = True
+            assert self._client
+            self._client.deliver(for_client, self._job.prompt_tokens + tokens)
+        if reader.is_cut_short and self.is_open:
+            self._succeed(live)
+
+    @_guarded
+    def ended(self, live: "_LiveCall", failure: Failure | None) -> None:
+        if failure is None or live.reader.has_it_all:
+            self._succeed(live)
+        elif self._clock.now() > self._job.deadline_s - _DEADLINE_SLACK_S:
+            self.stop(RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed"))
+        else:
+            self._recover(live, failure)
+
+    @_guarded
+    def stalled(self, live: "_LiveCall") -> None:
+        """A call that has sent nothing may only be slow, so it is hedged and not cancelled."""
+        if live.attempt.made_progress or self._has_seen:
+            live.abandon("the replica has stalled")
+        elif not live.is_hedged:
+            live.is_hedged = self._hedge(is_urgent=True)
+
+    def _open(self, placed: Placed, reason: Reason) -> None:
+        queue, host, lease = placed
+        live = _LiveCall(self, placed, Attempt(queue, host, reason, len(self._outcome.plans)))
         try:
-            placed = line.offer(job) or await line.wait(job)
-            assert placed
-            second = _Attempt(*placed, self._start)
-            self._overtaker = line, second, await second.call.read()
-            second = None
-            first.call.abandon("another replica answered first")
-        except RequestError:
-            pass  # the first call may still answer
-        finally:
-            if second:
-                second.close()
-                self.course.charge(second.host, job, self._estimate(second), requests=0)
+            live.reader = self._operation.start(host, live)
+        except BaseException:
+            lease.release(self._clock.now())
+            raise
+        self._live.append(live)
+        self._tried += (lease.load,)
+        self._outcome.attempts.append(live.attempt)
+        host.replica.calls[live] = host.name
+        if self._is_paused:
+            live.reader.call.pause()
 
-    def _stop_hedging(self) -> None:
+    def _close(self, live: "_LiveCall", *, is_served: bool) -> None:
+        attempt, reader, now_s = live.attempt, live.reader, self._clock.now()
+        self._live.remove(live)
+        del attempt.host.replica.calls[live]
+        attempt.ended_s, learned = now_s, None
+        try:
+            if attempt.made_progress or not attempt.failure:
+                learned = self._count(attempt, reader.usage(whole=attempt.is_whole), is_served)
+        finally:
+            live.lease.release(now_s, learned)
+            reader.call.cancel()
+
+    def _count(self, attempt: Attempt, usage: Usage, is_served: bool) -> int | None:
+        """Book an attempt's usage. Gives the answer's length if it is one to learn from."""
+        self._plan.spent(attempt.queue, usage)
+        if not is_served:
+            attempt.extra = usage
+            return None
+        if self._served_tokens is None:
+            attempt.served = usage
+        else:  # the client's prompt is counted once, however often it is read
+            attempt.served = replace(usage, input_tokens=0)
+            attempt.extra = replace(usage, output_tokens=0)
+        self._served_tokens = (self._served_tokens or 0) + usage.output_tokens
+        is_known = self._job.streams or not usage.estimated
+        return self._served_tokens if attempt.is_whole and is_known else None
+
+    def _make_winner(self, live: "_LiveCall", now_s: float) -> None:
+        live.attempt.made_progress = True
+        if not self._has_seen:
+            self._outcome.first_piece_s = now_s
+        self._cancel_timer()
+        if len(self._live) > 1:
+            for rival in [each for each in self._live if each is not live]:
+                self._close(rival, is_served=False)
+        self._plan.move_to(live.attempt.queue)
+
+    def _succeed(self, live: "_LiveCall") -> None:
+        now_s = self._clock.now()
+        if not live.attempt.made_progress:
+            self._make_winner(live, now_s)
+        last_pieces = live.reader.finish()
+        live.attempt.is_whole, self._outcome.reader = True, live.reader
+        live.lease.load.health.answered(now_s)
+        self._close(live, is_served=True)
+        self._end(None, last_pieces)
+
+    def _recover(self, live: "_LiveCall", failure: Failure) -> None:
+        live.attempt.failure = failure
+        self._failures.append(failure)
+        self._close(live, is_served=self._has_seen)
+        evidence.note_failure(live.attempt.host, failure, self._placement)
+        if self._live:  # a hedge goes on in its place
+            self._plan.move_to(self._live[0].attempt.queue)
+        elif self.is_open:
+            self._cancel_timer()
+            self._try_again(live.reader, failure)
+
+    def _try_again(self, broken: Reader[Any], failure: Failure) -> None:
+        plan, now_s = self._plan, self._clock.now()
+        job = replace(self._job, avoid=self._tried)
+        can_go_on = self._operation.can_repeat and not self._is_pinned
+        if can_go_on and self._has_seen:
+            rest = self._operation.resume(broken, replace(job, arrived_s=now_s, late=False))
+            job, can_go_on = rest or job, rest is not None
+        plan.follow_changes(job)
+        queue = plan.queue
+        peers = queue.router.candidates(job) if plan.is_allowed else []
+        budget = queue.second_opinions if failure.is_refusal else queue.retries
+        situation = Situation(
+            self._failures,
+            can_go_on=can_go_on,
+            has_peer=bool(peers),
+            has_sound_peer=any(not each.health.is_failing for each in peers),
+            has_budget=budget.allows(now_s),
+        )
+        step = next_step(situation)
+        if step is Step.RETRY and not failure.is_loss:
+            budget.spend()
+        if step is Step.FAIL_OVER and not plan.fail_over(job, may_spill=not failure.is_refusal):
+            step = Step.FAIL
+        if step is Step.FAIL:
+            self._end(final_error(self._failures), [])
+            return
+        self._reason = "resume" if self._has_seen else "retry" if step is Step.RETRY else "moved"
+        self._job = job
+        plan.place(job, self)
+
+    @_guarded
+    def _hedge_if_affordable(self) -> None:
+        if len(self._live) == 1:
+            self._hedge(is_urgent=False)
+
+    def _hedge(self, *, is_urgent: bool) -> bool:
+        """An urgent hedge replaces a stalled call, so it needs neither budget nor a free place."""
+        is_free = self._operation.can_repeat and not (self._has_seen or self._is_pinned)
+        if not is_free or len(self._tried) >= MAX_ATTEMPTS:
+            return False
+        now_s = self._clock.now()
+        job = replace(self._job, arrived_s=now_s, avoid=self._tried, late=False)
+        queue = self._plan.queue_to_hedge_in(job)
+        if queue is None or not (is_urgent or queue.retries.allows(now_s)):
+            return False
+        placed = queue.offer(job)
+        if is_urgent and not placed:
+            least = min(queue.router.candidates(job), key=lambda load: load.crowd(now_s))
+            placed = queue.book(queue.hosts[least], job)
+        if not placed:
+            self._timer = self._clock.call_later(_MIN_HEDGE_S, self._hedge_if_affordable)
+            return False
+        if not is_urgent:
+            queue.retries.spend()
+        self._open(placed, "hedge")
+        return True
+
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._hedge:
-            self._hedge.cancel()
-        if self._overtaker:
-            self._overtaker[1].close()
-        self._timer = self._hedge = self._overtaker = None
+            self._timer = None
+
+    def _end(self, error: RequestError | None, last_pieces: list[Any]) -> None:
+        client, self._client = self._client, None
+        assert client
+        self._cancel_timer()
+        self._plan.close()
+        client.part_ended(error, last_pieces)
 
 
-def _is_the_pools(error: BaseException) -> bool:
-    """A refusal that no other pool proved wrong may be the client's fault. A timeout is not."""
-    if not isinstance(error, RequestError):
-        return False
-    return error.code is Code.DEADLINE_EXCEEDED or classify(error) is not Fault.CLIENT
+class _LiveCall:
+    """An attempt while it is open. It is its call's Sink, and an OpenCall of its replica."""
+
+    __slots__ = ("_attempts", "attempt", "is_hedged", "lease", "reader")
+
+    reader: Reader[Any]
+
+    def __init__(self, attempts: Attempts, placed: Placed, attempt: Attempt) -> None:
+        self._attempts = attempts
+        self.lease = placed.lease
+        self.attempt = attempt
+        self.is_hedged = False
+
+    def received(self, pieces: list[Any]) -> None:
+        try:
+            self._attempts.received(self, pieces)
+        except Exception as error:
+            self._attempts.crashed(error)
+
+    def ended(self, failure: Failure | None) -> None:
+        self._attempts.ended(self, failure)
+
+    def abandon(self, reason: str) -> None:
+        if self in self.attempt.host.replica.calls:
+            self.ended(Failure(Fault.LOST, Lost(reason)))
+
+    def stalled(self) -> None:
+        if self in self.attempt.host.replica.calls:
+            self._attempts.stalled(self)

@@ -1,11 +1,15 @@
 """Whose request it is, and how long it has."""
 
-import time
 from dataclasses import dataclass
+from typing import Literal
 
 from headrace.core.names import Priority
-from headrace.scheduler.access.gate import Grant
-from headrace.scheduler.policy.jobs import Job, Purpose
+from headrace.scheduler.access.grants import Grant
+from headrace.scheduler.policy.jobs import Job
+from headrace.scheduler.policy.needs import INSIDE, Needs
+
+Purpose = Literal["served", "classifier", "shadow", "probe"]
+"""A client's own request, or one that the gateway makes."""
 
 
 @dataclass(slots=True)
@@ -16,7 +20,7 @@ class Caller:
     deadline_s: float
     request_id: str = ""
     grant: Grant | None = None
-    """None where the gateway has no keys."""
+    """None where the gateway has no keys, or makes the request itself."""
     traceparent: str | None = None
     tenant: str = ""
     priority: Priority | None = None
@@ -25,19 +29,21 @@ class Caller:
     session: str = ""
     inside_only: bool = False
     pool: str = ""
+    """The only one that the request may go to."""
     purpose: Purpose = "served"
 
+    def hold(self, grant: Grant) -> None:
+        self.grant, self.tenant, self.priority = grant, grant.key.tenant, grant.key.priority
+        self.salt, self.inside_only = grant.salt, grant.inside_only
+
     @property
-    def elapsed_s(self) -> float:
-        return time.monotonic() - self.arrived_s
+    def has_neighbours(self) -> bool:
+        """Whether the gateway's keys have other tenants."""
+        return bool(self.grant and self.grant.has_neighbours)
 
-    def charge(self, tokens: int) -> None:
-        if self.grant:
-            self.grant.charge(tokens)
-
-    def job(self, prompt_tokens: int, *, streams: bool) -> Job:
+    def job(self, prompt_tokens: int, needs: Needs, *, streams: bool) -> Job:
         job = Job(self.arrived_s, prompt_tokens, streams=streams, deadline_s=self.deadline_s)
+        job.needs = needs | INSIDE if self.inside_only else needs
         job.tenant, job.priority = self.tenant, self.priority or "interactive"
-        job.session, job.inside_only = self.session, self.inside_only
-        job.pool, job.purpose = self.pool, self.purpose
+        job.session, job.pool = self.session, self.pool
         return job

@@ -1,71 +1,45 @@
-"""Keeping a stateful sequence on one replica, and its requests in order."""
+"""Keeping a stateful sequence on one replica."""
 
-import asyncio
 import hashlib
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from headrace.core.errors import Code, RequestError
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.replica import HostedModel
-from headrace.scheduler.placement.queue import Line
-from headrace.scheduler.upstreams.triton import wire
-from headrace.scheduler.upstreams.triton.wire import Message
+from headrace.scheduler.placement.queue import PoolQueue
+from headrace.scheduler.policy.jobs import Job
 
 _MAX_SEQUENCES = 100_000
 
 
-@dataclass(slots=True)
-class _Sequence:
-    replica: str | None = None
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-
-def sequence_key(request: Message) -> bytes | None:
-    """None for a request outside any sequence, which Triton also spells as id 0 or ""."""
-    if "sequence_id" not in request.parameters:
-        return None
-    given = request.parameters["sequence_id"]
-    sequence_id = given.string_param or given.int64_param or given.uint64_param
-    named = repr((request.model_name, sequence_id)).encode()
-    return hashlib.blake2b(named, digest_size=16).digest() if sequence_id else None
-
-
-class Sequences:
-    """A sequence starts on the replica that its id hashes to, so other gateways agree.
+class Affinity:
+    """A sequence starts on the replica that its key hashes to, so that other gateways agree.
 
     It is then remembered, so that it stays there when more replicas come up.
     """
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._recent: OrderedDict[bytes, _Sequence] = OrderedDict()
+        self._replicas: OrderedDict[bytes, str] = OrderedDict()
 
-    @asynccontextmanager
-    async def turn(self, key: bytes, request: Message, line: Line) -> AsyncIterator[HostedModel]:
-        """Each request has its own upstream call, so only taking turns keeps them in order."""
-        sequence = self._recent.setdefault(key, _Sequence())
-        self._recent.move_to_end(key)
-        if len(self._recent) > _MAX_SEQUENCES:
-            self._recent.popitem(last=False)
-        async with sequence.turn:
-            hosts = self._fleet.hosts(request.model_name, request.model_version)
-            starts = sequence.replica is None or wire.flag(request, "sequence_start")
-            if starts and line.holders():
-                sequence.replica = _hashed(key, line.holders()).replica.spec.name
-            host = next(
-                (each for each in hosts if each.replica.spec.name == sequence.replica), None
-            )
-            if host is None:
-                message = "the replica that holds this sequence is down; start the sequence again"
-                raise RequestError(Code.UNAVAILABLE, message)
-            yield host
+    def host(self, key: bytes, queue: PoolQueue, job: Job, *, starts: bool) -> HostedModel:
+        if starts or key not in self._replicas:
+            if not (loads := queue.router.candidates(job)):
+                raise RequestError(Code.UNAVAILABLE, f"no replica that holds {queue.name} is up")
+            self._replicas[key] = _hashed(key, [queue.hosts[each] for each in loads])
+        self._replicas.move_to_end(key)
+        if len(self._replicas) > _MAX_SEQUENCES:
+            self._replicas.popitem(last=False)
+        for host in self._fleet.directory.last_seen.get(queue.name, ()):
+            is_able = host.replica.up and job.needs <= host.load.offers
+            if host.replica.spec.name == self._replicas[key] and is_able:
+                return host
+        message = "the replica that holds this sequence is down; start the sequence again"
+        raise RequestError(Code.UNAVAILABLE, message)
 
 
-def _hashed(key: bytes, hosts: Sequence[HostedModel]) -> HostedModel:
+def _hashed(key: bytes, hosts: Sequence[HostedModel]) -> str:
     """Rendezvous hashing: losing a replica moves only its own sequences."""
-    return max(
-        hosts, key=lambda host: hashlib.blake2b(key + host.replica.spec.name.encode()).digest()
-    )
+    names = (host.replica.spec.name for host in hosts)
+    return max(names, key=lambda name: hashlib.blake2b(key + name.encode()).digest())

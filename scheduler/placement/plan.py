@@ -1,137 +1,178 @@
-"""One request's course over its model's pools: where it is, where it may go, and what it owes."""
+"""One request's way over its model's pools: where it is, and where it may go next."""
 
-import time
-from collections.abc import Collection
-from typing import TYPE_CHECKING
+import math
+from typing import Literal
 
 from headrace.core.errors import Code, RequestError
-from headrace.core.requests import Finish
-from headrace.scheduler.fleet.replica import HostedModel
-from headrace.scheduler.placement.queue import Line, Placed
+from headrace.core.requests import Usage
+from headrace.scheduler.placement.clock import Timer
+from headrace.scheduler.placement.pools import Choices, Placement
+from headrace.scheduler.placement.queue import Placed, PoolQueue, Waiter
 from headrace.scheduler.placement.spill import SpillCap
 from headrace.scheduler.policy.jobs import Job
-from headrace.scheduler.policy.load import ModelLoad
-from headrace.scheduler.telemetry.reports import bucket_of
 
-if TYPE_CHECKING:
-    from headrace.scheduler.placement.pools import Placement
+Move = Literal["failover", "spill"]
 
 _PATIENCE = 0.25  # of the time to a first token: the rest is left for the pool that it spills to
 _LONGEST_PATIENCE_S = 1.0
 
 
-class Course:
-    __slots__ = ("_caps", "_left", "_next", "_placement", "_reserved", "_watched", "line")
+class PoolPlan:
+    """Owns the request's place in a queue, and the money that it has reserved for spilling."""
 
-    def __init__(
-        self,
-        placement: "Placement",
-        lines: list[Line],
-        caps: dict[Line, SpillCap] | None = None,
-        *,
-        watched: bool = False,
-    ) -> None:
-        """`lines` are in order of preference. A `watched` request is evidence in a rollout."""
-        self.line = lines[0]
-        self.line.arrived += 1
-        self._next = lines[1:]
+    __slots__ = (
+        "_choices",
+        "_placement",
+        "_reserved_usd",
+        "_spilled",
+        "_timer",
+        "_version",
+        "_waiting",
+        "left",
+        "moves",
+        "queue",
+    )
+
+    def __init__(self, placement: Placement, name: str, job: Job) -> None:
         self._placement = placement
-        self._caps = caps
-        self._watched = watched
-        self._left: tuple[Line, ...] = ()
-        self._reserved: tuple[SpillCap, float] | None = None
+        self._version = placement.version
+        self._choices = placement.choices(name, job)
+        self.queue = self._choices.queues[0]
+        self.queue.arrive()
+        self.left: tuple[PoolQueue, ...] = ()
+        """The queues that could not serve it."""
+        self.moves: tuple[Move, ...] = ()
+        self._waiting: tuple[Job, Waiter] | None = None
+        self._timer: Timer | None = None
+        self._spilled: tuple[PoolQueue, SpillCap] | None = None
+        self._reserved_usd = 0.0
 
-    def offer(self, job: Job) -> Placed | None:
-        """Place a job now if that can be done, as it nearly always can."""
-        if (self._next or self._caps) and not self.line.is_fit:
-            self.divert(job)
-        return self.line.offer(job)
+    @property
+    def is_watched(self) -> bool:
+        return self._choices.is_watched
 
-    async def wait(self, job: Job) -> Placed:
-        while True:
-            try:
-                may_spill = self._caps and job.priority != "background"
-                patience = (_patience_s(job), lambda: self._spill(job)) if may_spill else None
-                placed = await self.line.wait(job, patience)
-            except RequestError as error:
-                if error.code is Code.DEADLINE_EXCEEDED or not self.divert(job):
-                    raise
-                placed = None
-            job.late = job.late and placed is not None
-            if placed := placed or self.offer(job):
-                return placed
-
-    def divert(self, job: Job, *, spill: bool = True) -> bool:
-        """Go on to the next pool that is fit, if there is one."""
-        if line := self._next_fit(job):
-            self.move_to(line, "failover")
-            return True
-        return spill and self._spill(job)
-
-    def line_to_hedge_in(self, job: Job, tried: Collection[ModelLoad]) -> Line | None:
-        if self.line.has_other_than(tried):
-            return self.line
-        return self._next_fit(job)
+    @property
+    def is_allowed(self) -> bool:
+        """Whether the request may still be sent to its present pool."""
+        return self.queue in self._choices.queues or self.queue in self._choices.spill
 
     @property
     def has_choice(self) -> bool:
-        return bool(self._next) or len(self.line.hosts) > 1
+        return len(self._choices.queues) > 1 or len(self.queue.hosts) > 1
 
-    def move_to(self, line: Line, kind: str | None = None) -> None:
-        if line is not self.line:
-            self._settle(None)
-            self._left += (self.line,)
-            self._next = [each for each in self._next if each is not line]
-            self.line = line
-            line.arrived += 1
-            if kind:
-                self._placement.retries[line.name, kind] += 1
-
-    def charge(self, host: HostedModel, job: Job, counts: Finish, *, requests: int) -> None:
-        if pool := host.pool_of(name := self.line.name):
-            self._placement.meter.used(name, pool, job, counts, requests)
-        if self._reserved:
-            self._settle(counts)
-
-    def end(self, job: Job, first_token_s: float | None, *, answered: bool | None) -> None:
-        """`answered` is None where the client left, or made a mistake."""
-        if self._reserved:
-            self._settle(None)
-        if not self._watched or (answered is None and job.purpose != "shadow"):
+    def place(self, job: Job, waiter: Waiter) -> None:
+        """Tell `waiter` of a replica, or of why there is none, now or later."""
+        choices = self._choices
+        if (len(choices.queues) > 1 or choices.spill) and not self.queue.can_take(job):
+            self.fail_over(job)
+        if placed := self.queue.offer(job):
+            waiter.placed(placed)
             return
-        meter, name = self._placement.meter, self.line.name
-        for line in (*self._left, *(() if answered else (self.line,))):
-            meter.tally(name, line.pools[0]).failed += 1
-        if answered and not self._left:  # a second pool is not to blame for the time lost before it
-            tally = meter.tally(name, self.line.pools[0])
-            tally.answered += 1
-            for times, at_s in (
-                (tally.total, time.monotonic()),
-                (tally.first_token, first_token_s),
-            ):
-                if at_s is not None:
-                    bucket = bucket_of(at_s - job.arrived_s)
-                    times[bucket] = times.get(bucket, 0) + 1
+        self._waiting = job, waiter
+        if choices.spill and job.priority != "background":
+            clock = self._placement.clock
+            self._timer = clock.call_later(_spill_time_s(job) - clock.now(), self._lose_patience)
+        self.queue.hold(job, self)
 
-    def _next_fit(self, job: Job) -> Line | None:
-        return next((line for line in self._next if line.can_take(job)), None)
+    def placed(self, placed: Placed) -> None:
+        self._stop_waiting()[1].placed(placed)
+
+    def turned_away(self, error: RequestError) -> None:
+        job, waiter = self._stop_waiting()
+        has_moved = self.follow_changes(job)
+        if has_moved or (error.code is not Code.DEADLINE_EXCEEDED and self.fail_over(job)):
+            job.late = False
+            self.place(job, waiter)
+        else:
+            waiter.turned_away(error)
+
+    def follow_changes(self, job: Job) -> bool:
+        """After a reload or new weights, choose again. Says whether that has moved the request."""
+        self._choose_again(job)
+        if self.is_allowed or not self._choices.queues:
+            return False
+        self.queue = self._choices.queues[0]
+        self.queue.arrive()
+        return True
+
+    def fail_over(self, job: Job, *, may_spill: bool = True) -> bool:
+        """Go on to the next pool that is fit, if there is one."""
+        if queue := self._next_fit(job):
+            self.move_to(queue)
+            self.moves += ("failover",)
+            return True
+        return may_spill and self._spill(job)
+
+    def queue_to_hedge_in(self, job: Job) -> PoolQueue | None:
+        self._choose_again(job)
+        return self.queue if self.is_allowed and self.queue.can_take(job) else self._next_fit(job)
+
+    def move_to(self, queue: PoolQueue) -> None:
+        if queue is not self.queue:
+            self.left += (self.queue,)
+            self.queue = queue
+            queue.arrive()
+
+    def spent(self, queue: PoolQueue, usage: Usage) -> None:
+        if self._spilled and self._spilled[0] is queue:
+            self._spilled[1].settle(self._reserved_usd, usage)
+            self._reserved_usd = 0.0
+
+    def close(self) -> None:
+        if self._waiting:
+            self.queue.withdraw(self._stop_waiting()[0])
+        self._give_back()
+
+    def _stop_waiting(self) -> tuple[Job, Waiter]:
+        waiting, self._waiting = self._waiting, None
+        assert waiting
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        return waiting
+
+    def _lose_patience(self) -> None:
+        assert self._waiting
+        (job, waiter), home = self._waiting, self.queue
+        self._choose_again(job)
+        if self._spill(job):
+            home.withdraw(self._stop_waiting()[0])
+            job.late = False
+            self.place(job, waiter)
+
+    def _choose_again(self, job: Job) -> None:
+        placement = self._placement
+        if self._version == placement.version:
+            return
+        self._version = placement.version
+        try:
+            self._choices = placement.choices(self.queue.name, job)
+        except RequestError:
+            self._choices = Choices((), {}, is_watched=False)
+
+    def _next_fit(self, job: Job) -> PoolQueue | None:
+        return next((each for each in self._choices.queues if self._is_open(each, job)), None)
+
+    def _is_open(self, queue: PoolQueue, job: Job) -> bool:
+        return queue is not self.queue and queue not in self.left and queue.can_take(job)
 
     def _spill(self, job: Job) -> bool:
-        for line, cap in (self._caps or {}).items():
-            untried = line is not self.line and line not in self._left
-            if untried and line.can_take(job) and (usd := cap.reserve(job)) is not None:
-                self.move_to(line, "spill")
-                self._reserved = cap, usd
+        for queue, cap in self._choices.spill.items():
+            if self._is_open(queue, job) and (usd := cap.reserve(job)) is not None:
+                self._give_back()
+                self.move_to(queue)
+                self.moves += ("spill",)
+                self._spilled, self._reserved_usd = (queue, cap), usd
                 return True
         return False
 
-    def _settle(self, counts: Finish | None) -> None:
-        if self._reserved:
-            (cap, usd), self._reserved = self._reserved, None
-            cap.settle(usd, counts)
+    def _give_back(self) -> None:
+        if self._spilled and self._reserved_usd:
+            self._spilled[1].settle(self._reserved_usd, None)
+            self._reserved_usd = 0.0
 
 
-def _patience_s(job: Job) -> float:
+def _spill_time_s(job: Job) -> float:
     limits = job.objectives
-    allowed_s = min(limits.first_token_s, limits.total_s) * _PATIENCE if limits else float("inf")
-    return job.arrived_s + min(allowed_s, _LONGEST_PATIENCE_S) - time.monotonic()
+    allowed_s = min(limits.first_token_s, limits.total_s) * _PATIENCE if limits else math.inf
+    return job.arrived_s + min(allowed_s, _LONGEST_PATIENCE_S)

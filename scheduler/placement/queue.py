@@ -1,147 +1,144 @@
-"""Running one router on the real clock, over the replicas that are fit to be used."""
+"""The requests that wait for a group of pools, and the replicas that they may get."""
 
-import asyncio
-import time
-from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
 
 from headrace.core.errors import Code, Overloaded, RequestError
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.replica import HostedModel
+from headrace.scheduler.placement.clock import Clock
 from headrace.scheduler.policy.groups import PoolGroup
-from headrace.scheduler.policy.health import RetryBudget
 from headrace.scheduler.policy.jobs import Job
 from headrace.scheduler.policy.lease import Lease
 from headrace.scheduler.policy.load import ModelLoad
+from headrace.scheduler.policy.retries import RetryBudget
 from headrace.scheduler.policy.router import TICK_S, Refused, Router, Verdicts
 
-Placed = tuple[HostedModel, Lease]
+
+class Placed(NamedTuple):
+    queue: "PoolQueue"
+    host: HostedModel
+    lease: Lease
 
 
-class Line:
-    """One group's queue. A job that waits owns a future, which gets its lease or its error."""
+class Waiter(Protocol):
+    """The `owner` of a job that is held. It gets one of these calls, unless it withdraws first."""
+
+    def placed(self, placed: Placed) -> None: ...
+
+    def turned_away(self, error: RequestError) -> None: ...
+
+
+class PoolQueue:
+    """Owns one Router, and runs it on the clock over the replicas that are fit to be used."""
 
     def __init__(
-        self, name: str, version: str, pools: PoolGroup, router: Router, fleet: Fleet
+        self, name: str, pools: PoolGroup, router: Router, fleet: Fleet, clock: Clock
     ) -> None:
-        """No `pools` is every replica that holds the model."""
+        """No `pools` means every replica that holds the model."""
         self.name = name
         self.pools = pools
-        self.is_fit = False
-        self.arrived = self.placed = 0
         self.router = router
-        self.budget = RetryBudget()
+        self.arrived = self.placed = 0
+        self.retries = RetryBudget()
+        self.second_opinions = RetryBudget()
+        """Apart, so that a flood of wrong requests leaves the retries for real failures."""
         self.hosts: dict[ModelLoad, HostedModel] = {}
-        self._version = version
         self._fleet = fleet
-        self._ticking = False
-
-    def refresh(self) -> None:
-        """If every replica is ejected, the fault may be in how we judge them, so all are used."""
-        now_s = time.monotonic()
-        awake = [each for each in self.holders() if each.load.health.resting_until_s <= now_s]
-        fit = [each for each in awake if not each.load.health.ejected]
-        self.is_fit, fit = bool(fit), fit or awake
-        self.hosts = {host.load: host for host in fit}
-        self.router.set_replicas(list(self.hosts), now_s)
-        if not fit and not self._fleet.expected[self.name]:
-            for job in list(self.router.waiting):
-                self.router.waiting.remove(job)
-                if not job.owner.done():
-                    job.owner.set_result(self._absence())
-
-    def can_take(self, job: Job) -> bool:
-        return self.is_fit and (
-            not job.needs_tokens or any(each.takes_tensors for each in self.hosts)
-        )
-
-    def has_other_than(self, tried: Collection[ModelLoad]) -> bool:
-        return any(load not in tried for load in self.hosts)
-
-    def book(self, host: HostedModel, job: Job) -> Placed:
-        return self._placed(host, self.router.book(host.load, job, time.monotonic()))
-
-    def offer(self, job: Job) -> Placed | None:
-        """Place a job now if that can be done, as it nearly always can."""
-        if not job.avoid:
-            self.budget.earn()
-        lease = self.router.place(job, time.monotonic())
-        return self._placed(self.hosts[lease.load], lease) if lease else None
-
-    async def wait(
-        self, job: Job, patience: tuple[float, Callable[[], bool]] | None = None
-    ) -> Placed | None:
-        """After some seconds, `patience` is asked whether the job is leaving. That gives None."""
-        if not self.hosts and not self._fleet.expected[self.name]:
-            raise self._absence()
-        loop = asyncio.get_running_loop()
-        job.owner = future = loop.create_future()
-        self._deliver(self.router.hold(job, time.monotonic()))
-        timer = loop.call_later(patience[0], self._leave, job, patience[1]) if patience else None
-        try:
-            result: Placed | RequestError | None = await future
-        except asyncio.CancelledError:
-            self.router.waiting.remove(job)
-            if future.done() and not future.cancelled() and isinstance(future.result(), tuple):
-                future.result()[1].release(time.monotonic())
-            raise
-        finally:
-            if timer:
-                timer.cancel()
-        if isinstance(result, RequestError):
-            raise result
-        return result
+        self._clock = clock
+        self._is_ticking = False
 
     def holders(self) -> list[HostedModel]:
         hosts = self._fleet.directory.hosts.get(self.name, ())
-        return [
-            each
-            for each in hosts
-            if (not self._version or self._version in each.versions)
-            and (not self.pools or each.pool_of(self.name) in self.pools)
-        ]
+        return [each for each in hosts if not self.pools or each.pool_of(self.name) in self.pools]
 
-    def _leave(self, job: Job, leaves: Callable[[], bool]) -> None:
-        if not job.owner.done() and leaves():
-            self.router.waiting.remove(job)
-            job.owner.set_result(None)
+    def refresh(self) -> None:
+        """If every replica is ejected, the fault may be in how we judge them, so all are used."""
+        now_s = self._clock.now()
+        awake = (each for each in self.holders() if each.load.health.resting_until_s <= now_s)
+        self.hosts = {host.load: host for host in awake}
+        fit = [load for load in self.hosts if not load.health.ejected]
+        ejected = [load for load in self.hosts if load.health.ejected]
+        self.router.set_replicas(fit or ejected, now_s, ejected)
 
-    def _absence(self) -> RequestError:
-        if resting := [each.load.health.resting_until_s for each in self.holders()]:
-            return Overloaded(
-                f"the upstream of {self.name} is busy", max(0, min(resting) - time.monotonic())
-            )
-        return RequestError(Code.UNAVAILABLE, f"no replica that holds {self.name} is up")
+    def can_take(self, job: Job) -> bool:
+        return any(not each.health.ejected for each in self.router.candidates(job))
+
+    def arrive(self) -> None:
+        self.arrived += 1
+        self.retries.earn()
+        self.second_opinions.earn()
+
+    def offer(self, job: Job) -> Placed | None:
+        """Place a job now if that can be done, as it nearly always can."""
+        lease = self.router.place(job, self._clock.now())
+        return self._placed(self.hosts[lease.load], lease) if lease else None
+
+    def book(self, host: HostedModel, job: Job) -> Placed:
+        """Place a job on this replica, whatever its load."""
+        assert job.needs <= host.load.offers
+        return self._placed(host, self.router.book(host.load, job, self._clock.now()))
+
+    def hold(self, job: Job, waiter: Waiter) -> None:
+        if self._has_no_place_for(job):
+            waiter.turned_away(self._absence(job))
+        else:
+            job.owner = waiter
+            self._deliver(self.router.hold(job, self._clock.now()))
+
+    def withdraw(self, job: Job) -> Waiter | None:
+        self.router.waiting.remove(job)
+        waiter: Waiter | None = job.owner
+        job.owner = None
+        return waiter
+
+    def turn_away_stranded(self, *, is_closed: bool) -> None:
+        """Those that have no replica left here, or all if the config has no such group now."""
+        for job in list(self.router.waiting):
+            is_stranded = (is_closed and not job.pool) or self._has_no_place_for(job)
+            if is_stranded and (waiter := self.withdraw(job)):
+                waiter.turned_away(self._absence(job))
+
+    def _has_no_place_for(self, job: Job) -> bool:
+        return not (self.router.has_candidate(job) or self._fleet.expected[self.name])
+
+    def _absence(self, job: Job) -> RequestError:
+        now_s = self._clock.now()
+        able = (each.load for each in self.holders() if job.needs <= each.load.offers)
+        if rests_s := [
+            wait_s for each in able if (wait_s := each.health.resting_until_s - now_s) > 0
+        ]:
+            return Overloaded(f"the upstream of {self.name} is busy", min(rests_s))
+        which = "can take this request" if self.hosts else "is up"
+        return RequestError(Code.UNAVAILABLE, f"no replica that holds {self.name} {which}")
 
     def _placed(self, host: HostedModel, lease: Lease) -> Placed:
         self.placed += 1
         self._fleet.placed[host.replica.spec.name, host.name] += 1
-        return host, lease
+        return Placed(self, host, lease)
 
     def _deliver(self, verdicts: Verdicts) -> None:
+        hosts = self.hosts  # a waiter that is told of its verdict may cause a refresh
         for job, verdict in verdicts:
+            waiter, job.owner = job.owner, None
             if isinstance(verdict, Refused):
-                if not job.owner.done():
-                    job.owner.set_result(self._error(verdict))
-            elif job.owner.done():  # it was cancelled a moment ago
-                verdict.release(time.monotonic())
+                if waiter:
+                    waiter.turned_away(self._error(verdict))
+            elif waiter:
+                waiter.placed(self._placed(hosts[verdict.load], verdict))
             else:
-                job.owner.set_result(self._placed(self.hosts[verdict.load], verdict))
-        if self.router.waiting.count and not self._ticking:
-            self._ticking = True
-            asyncio.get_running_loop().call_later(TICK_S, self._tick)
+                verdict.release(self._clock.now())
+        if self.router.waiting.count and not self._is_ticking:
+            self._is_ticking = True
+            self._clock.call_later(TICK_S, self._tick)
 
     def _tick(self) -> None:
-        self._ticking = False
-        self._deliver(self.router.pump(time.monotonic()))
+        self._is_ticking = False
+        self._deliver(self.router.pump(self._clock.now()))
 
     def _error(self, refused: Refused) -> RequestError:
         if refused.reason == "deadline":
-            return RequestError(
-                Code.DEADLINE_EXCEEDED, f"{self.name} had no room before the deadline"
-            )
-        problem = (
-            "has a full queue"
-            if refused.reason == "full"
-            else "cannot answer within its objectives"
-        )
-        return Overloaded(f"{self.name} {problem}", refused.retry_after_s)
+            message = f"{self.name} had no room before the deadline"
+            return RequestError(Code.DEADLINE_EXCEEDED, message)
+        if refused.reason == "full":
+            return Overloaded(f"{self.name} has a full queue", refused.retry_after_s)
+        return Overloaded(f"{self.name} cannot answer within its objectives", refused.retry_after_s)

@@ -1,9 +1,8 @@
 """The cap on what spilled requests may cost."""
 
 from headrace.core.config.pools import Pool
-from headrace.core.requests import Finish
-from headrace.scheduler.access.keys import digest
-from headrace.scheduler.access.quotas import Quotas
+from headrace.core.requests import Usage
+from headrace.scheduler.access.quotas import Quotas, id_of
 from headrace.scheduler.policy.jobs import Job
 
 _ASSUMED_ANSWER_TOKENS = 2048
@@ -21,7 +20,7 @@ class SpillCap:
         assert pool.spill
         self._price = pool.price
         self._quotas = quotas
-        self._id = int(digest(f"spill {model} {name}")[:15], 16)
+        self._id = id_of(f"spill {model} {name}")
         self._usd_per_minute = (pool.spill.max_usd_per_hour or 0) / _MINUTES / gateways
 
     def reserve(self, job: Job) -> float | None:
@@ -33,7 +32,7 @@ class SpillCap:
             return None
         return usd
 
-    def settle(self, reserved_usd: float, counts: Finish | None) -> None:
+    def settle(self, reserved_usd: float, usage: Usage | None) -> None:
         if self._price and self._usd_per_minute:
-            usd = self._price.of_tokens(counts.input_tokens, counts.output_tokens) if counts else 0
-            self._quotas.take(self._id, self._usd_per_minute, usd - reserved_usd, owing=True)
+            usd = self._price.of_tokens(usage.input_tokens, usage.output_tokens) if usage else 0
+            self._quotas.adjust(self._id, self._usd_per_minute, usd - reserved_usd)

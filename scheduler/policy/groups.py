@@ -1,8 +1,8 @@
 """Which of a model's pools a request goes to, and which come next if that fails.
 
 A group is one pool, or several that have no weights and so are balanced by load. Users are spread
-over split by weighted rendezvous hashing (Schindelhauer and Schomaker, 2005). It keeps no table, so
-all gateways agree, and raising one group's share moves users to that group alone.
+over groups by weighted rendezvous hashing (Schindelhauer and Schomaker, 2005). It keeps no table,
+so all gateways agree, and raising one group's share moves users to that group alone.
 """
 
 import hashlib
@@ -18,6 +18,8 @@ PoolGroup = tuple[str, ...]
 
 @dataclass(frozen=True, slots=True)
 class Split:
+    """How one model's traffic is shared between its groups of pools."""
+
     shares: dict[PoolGroup, float]
     standby: tuple[PoolGroup, ...] = ()
     spill: tuple[PoolGroup, ...] = ()
@@ -29,10 +31,14 @@ class Split:
         return [pool for group in self.shares for pool in group]
 
     @property
+    def groups(self) -> list[PoolGroup]:
+        candidate = [(self.candidate,)] if self.candidate else []
+        return list(dict.fromkeys([*self.shares, *self.standby, *self.spill, *candidate]))
+
+    @property
     def in_use(self) -> list[str]:
         """Every pool that may be sent a client's text."""
-        split = (*self.shares, *self.standby, *self.spill, (self.candidate,))
-        return list(dict.fromkeys(pool for group in split for pool in group if pool))
+        return list(dict.fromkeys(pool for group in self.groups for pool in group))
 
     def ranked(self, session: str, source: Random) -> list[PoolGroup]:
         def wait(group: PoolGroup) -> float:
@@ -78,8 +84,8 @@ def _configured(model: Pooled) -> dict[PoolGroup, float]:
 
 
 def _without(tier: dict[PoolGroup, float], pools: set[str | None]) -> dict[PoolGroup, float]:
-    split = {tuple(each for each in group if each not in pools): w for group, w in tier.items()}
-    return {group: weight for group, weight in split.items() if group}
+    groups = {tuple(each for each in group if each not in pools): w for group, w in tier.items()}
+    return {group: weight for group, weight in groups.items() if group}
 
 
 def _hashed(text: str) -> float:

@@ -1,106 +1,107 @@
-"""Whether a replica deserves requests, and whether a failed request deserves another try.
+"""Whether a replica deserves requests.
 
-Health follows progress. A hung server can answer every health check and show a GPU at 100%, and a
-busy one can refuse for a while and be perfectly well.
+A hung server can pass every health check, and a sound one fails every request that is wrong. So a
+replica is judged against its peers: a failure is a strike only once another has done better.
+
+Until that is known, the replica is avoided. One that fails at once holds no load, and would
+otherwise look like the best place for the next request.
 """
 
-import enum
 import math
 
-from headrace.core.errors import Code, RequestError
+_STRIKES_TO_EJECT = 3
+_FAILING_SHARE_TO_EJECT = 0.3  # of recent requests, for one that fails only some
+_SHARE_MEMORY = 0.97
+_BUSY_FOR_S = 10.0  # with no answer at all, before being busy counts as failing
 
-_FAILURES_TO_EJECT = 3
-_FIRST_REST_S = 0.5
-_LONGEST_REST_S = 30.0
-
-_RETRY_SHARE = 0.2
-_RETRIES_PER_S = 10.0
-_SAVED_RETRIES = 100.0
-
-
-class Fault(enum.Enum):
-    CLIENT = enum.auto()
-    """It counts neither for nor against the replica, and would fail anywhere."""
-    BUSY = enum.auto()
-    SERVER = enum.auto()
-    LOST = enum.auto()
-    """The replica died or stalled, perhaps because of this very request."""
-    UNREACHED = enum.auto()
-
-
-class Lost(RequestError):
-    """A replica's connection failed. Triton says UNAVAILABLE for a full queue too, unlike this."""
-
-    def __init__(self, message: str, *, reached: bool = True) -> None:
-        super().__init__(Code.UNAVAILABLE, message)
-        self.reached = reached
-
-
-def classify(error: RequestError) -> Fault:
-    if isinstance(error, Lost):
-        return Fault.LOST if error.reached else Fault.UNREACHED
-    # TensorRT-LLM reports a full queue as INTERNAL, and only its text tells.
-    if error.code in (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED) or "maximum queue size" in str(
-        error
-    ):
-        return Fault.BUSY
-    return Fault.SERVER if error.code in (Code.INTERNAL, Code.CANCELLED) else Fault.CLIENT
+_FIRST_AVOIDANCE_S = 0.25
+_LONGEST_AVOIDANCE_S = 2.0
+_FIRST_EJECTION_S = 0.5
+_LONGEST_EJECTION_S = 30.0
 
 
 class Health:
     """Of one model on one replica."""
 
-    __slots__ = ("_failures", "_rest_s", "ejected", "probe_at_s", "progress_s", "resting_until_s")
+    __slots__ = (
+        "_doubts",
+        "_ejection_s",
+        "_strikes",
+        "answered_s",
+        "avoided_until_s",
+        "ejected",
+        "failing_share",
+        "failing_since_s",
+        "probe_at_s",
+        "progress_s",
+        "resting_until_s",
+    )
 
     def __init__(self) -> None:
         self.progress_s = -math.inf
-        """When it last answered anything, or was last given work while it had none."""
-        self.ejected = False
-        self.probe_at_s = 0.0
+        """When it last sent anything, or was last given work while it had none."""
+        self.answered_s = -math.inf
+        self.failing_since_s = math.inf
+        """The time of its first failure since its last whole answer."""
+        self.failing_share = 0.0
+        self.avoided_until_s = 0.0
+        """Until then it gets a request only if no other replica could."""
         self.resting_until_s = 0.0
         """As it asked with Retry-After. Until then it gets nothing, even if it is the only one."""
-        self._failures = 0
-        self._rest_s = _FIRST_REST_S
+        self.ejected = False
+        self.probe_at_s = 0.0
+        self._doubts = self._strikes = 0
+        self._ejection_s = _FIRST_EJECTION_S
 
-    def succeeded(self) -> None:
-        self._failures = 0
+    @property
+    def is_failing(self) -> bool:
+        return self.failing_since_s < math.inf
 
-    def failed(self, now_s: float) -> bool:
-        """Say whether that has ejected it."""
-        self._failures += 1
-        if self._failures >= _FAILURES_TO_EJECT and not self.ejected:
-            self.eject(now_s)
-            return True
-        return False
+    @property
+    def is_proven(self) -> bool:
+        """Whether the last request that it finished was answered."""
+        return self.answered_s > -math.inf and not self.is_failing
+
+    def answered(self, now_s: float) -> None:
+        self.answered_s, self.failing_since_s = now_s, math.inf
+        self.failing_share *= _SHARE_MEMORY
+        self.avoided_until_s = self._doubts = self._strikes = 0
+
+    def failed(self, now_s: float) -> None:
+        """It is not yet known whose fault that was."""
+        self.failing_since_s = min(self.failing_since_s, now_s)
+        self._doubts += 1
+        avoidance_s = min(_FIRST_AVOIDANCE_S * self._doubts, _LONGEST_AVOIDANCE_S)
+        self.avoided_until_s = now_s + avoidance_s
+
+    def judged(self) -> None:
+        """One of its failures is no longer in doubt, whichever way that went."""
+        self._doubts = max(0, self._doubts - 1)
+        if not self._doubts:
+            self.avoided_until_s = 0.0
+
+    def is_only_busy(self, now_s: float) -> bool:
+        return now_s - self.failing_since_s < _BUSY_FOR_S
+
+    def strike(self, peer: "Health", failed_s: float, now_s: float) -> bool:
+        """`peer` has done what this one failed to do at `failed_s`. Says whether that ejects it."""
+        self.failing_share = self.failing_share * _SHARE_MEMORY + 1 - _SHARE_MEMORY
+        if failed_s >= self.answered_s:
+            self._strikes += 1
+        fails_often = self.failing_share > max(_FAILING_SHARE_TO_EJECT, 2 * peer.failing_share)
+        if self.ejected or not (fails_often or self._strikes >= _STRIKES_TO_EJECT):
+            return False
+        self.eject(now_s)
+        return True
 
     def eject(self, now_s: float) -> None:
-        """It rests for longer each time, unless it has been well for a good while."""
-        if now_s - self.probe_at_s > _LONGEST_REST_S:
-            self._rest_s = _FIRST_REST_S
-        self.ejected, self.probe_at_s = True, now_s + self._rest_s
-        self._rest_s = min(2 * self._rest_s, _LONGEST_REST_S)
+        """It stays out for longer each time, unless it has been well for a good while."""
+        if now_s - self.probe_at_s > _LONGEST_EJECTION_S:
+            self._ejection_s = _FIRST_EJECTION_S
+        self.ejected, self.probe_at_s = True, now_s + self._ejection_s
+        self._ejection_s = min(2 * self._ejection_s, _LONGEST_EJECTION_S)
 
-    def restore(self, now_s: float) -> None:
-        self.ejected, self.progress_s, self._failures = False, now_s, 0
-
-
-class RetryBudget:
-    """Retries are limited to a share of requests, or they would finish off a struggling fleet."""
-
-    __slots__ = ("_balance", "_counted_s")
-
-    def __init__(self) -> None:
-        self._balance = _SAVED_RETRIES
-        self._counted_s = -math.inf
-
-    def earn(self) -> None:
-        if self._balance < _SAVED_RETRIES:
-            self._balance += _RETRY_SHARE
-
-    def spend(self, now_s: float) -> bool:
-        earned = (now_s - self._counted_s) * _RETRIES_PER_S
-        self._balance, self._counted_s = min(self._balance + earned, _SAVED_RETRIES), now_s
-        if self._balance < 1:
-            return False
-        self._balance -= 1
-        return True
+    def restore(self) -> None:
+        """A probe proves little, so until it answers a client, one strike ejects it again."""
+        self.ejected, self._strikes = False, _STRIKES_TO_EJECT - 1
+        self.failing_share = min(self.failing_share, _FAILING_SHARE_TO_EJECT / 2)

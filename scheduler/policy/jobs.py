@@ -4,15 +4,14 @@ import math
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from headrace.core.config.sections import Objectives
 from headrace.core.names import Priority
+from headrace.scheduler.policy.needs import NOTHING, Needs
 
 BLOCK_TOKENS = 512
 """Prefixes are tracked in blocks this long. A shorter one saves too little to steer by."""
-
-Purpose = Literal["served", "shadow", "probe"]
 
 
 @dataclass(slots=True, eq=False)
@@ -32,15 +31,12 @@ class Job:
     late: bool = False
     """It can no longer meet its objectives."""
     avoid: Collection[object] = ()
-    """The replicas that it has failed on."""
-    needs_tokens: bool = False
-    """Only Triton can take it, and not a server that takes text."""
+    """The replicas that it has been tried on. It never goes back to one."""
+    needs: Needs = NOTHING
     session: str = ""
     """Jobs that share it go to the same pool."""
-    inside_only: bool = False
     pool: str = ""
     """The only one that it may go to."""
-    purpose: Purpose = "served"
     owner: Any = None
     """Whatever the caller needs to find its request again."""
 

@@ -17,6 +17,7 @@ from typing import Literal
 
 from headrace.scheduler.policy.health import Health
 from headrace.scheduler.policy.jobs import BLOCK_TOKENS, Job
+from headrace.scheduler.policy.needs import NOTHING
 from headrace.scheduler.policy.pace import Pace
 
 # Utilization is busy time, which one stream can fill, so it is weak evidence of a queue.
@@ -119,7 +120,7 @@ class ModelLoad:
         self.reported: ForeignLoad | None = None
         self.expires_s = 0.0
         self.joined_s = -math.inf
-        self.takes_tensors = True
+        self.offers = NOTHING
         self.engine_steps = 0.0
         self.health = Health()
         self.pace = Pace()

@@ -24,6 +24,7 @@ from headrace.scheduler.policy.costs import Lengths
 from headrace.scheduler.policy.jobs import Job
 from headrace.scheduler.policy.lease import Lease
 from headrace.scheduler.policy.load import ModelLoad
+from headrace.scheduler.policy.needs import NOTHING
 from headrace.scheduler.policy.paced import Paced
 
 TICK_S = 0.005
@@ -66,26 +67,42 @@ class Router:
         self._idle: dict[ModelLoad, None] = {}
         self._holders: dict[int, ModelLoad] = {}
         self._swept_s = 0.0
-        self._mixed = False
+        self._ejected: Sequence[ModelLoad] = ()
+        self._offered_by_all = NOTHING
 
-    def set_replicas(self, loads: Sequence[ModelLoad], now_s: float) -> None:
+    def set_replicas(
+        self, loads: Sequence[ModelLoad], now_s: float, ejected: Sequence[ModelLoad] = ()
+    ) -> None:
+        """An ejected replica takes only the jobs whose needs no other meets."""
         for load in set(loads) - self._members if self._members else ():
             load.joined_s = now_s
         if gone := self._members - set(loads):
             self._holders = {key: each for key, each in self._holders.items() if each not in gone}
         self._loads, self._members = loads, set(loads)
-        self._mixed = not all(load.takes_tensors for load in loads)
+        self._ejected = ejected
+        offers = [load.offers for load in loads] or [NOTHING]
+        self._offered_by_all = frozenset.intersection(*offers)
         self._idle = {load: None for load in loads if not load.requests}
 
     def configure(self, policy: PolicyName, max_waiting: int, shares: Mapping[str, float]) -> None:
         self._policy, self._max_waiting = POLICIES[policy](), max_waiting
         self.waiting.shares = shares
 
+    def candidates(self, job: Job) -> list[ModelLoad]:
+        able = [each for each in self._loads if job.needs <= each.offers]
+        able = able or [each for each in self._ejected if job.needs <= each.offers]
+        return [each for each in able if each not in job.avoid]
+
+    def has_candidate(self, job: Job) -> bool:
+        if self._loads and not job.avoid and job.needs <= self._offered_by_all:
+            return True
+        return bool(self.candidates(job))
+
     def submit(self, job: Job, now_s: float) -> Verdicts:
         return [(job, lease)] if (lease := self.place(job, now_s)) else self.hold(job, now_s)
 
     def place(self, job: Job, now_s: float) -> Lease | None:
-        """The first half of `submit`, for a caller that would spare itself the list."""
+        """A lease, if the job can go at once. Otherwise the caller should `hold` it."""
         if self._loads and not (self.waiting.count and self.waiting.ahead_of(job)):
             choice = self._choose(job, now_s)
             if not isinstance(choice, Hold):
@@ -143,13 +160,17 @@ class Router:
         return moved
 
     def _choose(self, job: Job, now_s: float) -> ModelLoad | Hold:
-        loads = self._loads
-        if job.avoid or (job.needs_tokens and self._mixed):
-            usable = [each for each in loads if each.takes_tensors or not job.needs_tokens] or loads
-            loads = [each for each in usable if each not in job.avoid] or usable
+        loads, lengths = self._loads, self._lengths[job.kind]
+        if job.avoid or not job.needs <= self._offered_by_all:
+            if not (loads := self.candidates(job)):
+                return Hold.WAIT
         elif len(loads) > _SHORTLIST and self._policy.holds:
             loads = self._shortlist(job)
-        return self._policy.choose(loads, job, self._lengths[job.kind], now_s, self._source)
+        choice = self._policy.choose(loads, job, lengths, now_s, self._source)
+        if isinstance(choice, Hold) or choice.health.avoided_until_s <= now_s:
+            return choice
+        others = [each for each in self.candidates(job) if each.health.avoided_until_s <= now_s]
+        return self._policy.choose(others, job, lengths, now_s, self._source) if others else choice
 
     def _shortlist(self, job: Job) -> list[ModelLoad]:
         """A few at random, one that is idle, and the last to see the most of this prompt."""

@@ -1,4 +1,4 @@
-"""A gateway process's tie to the control process, which it can serve without for any time."""
+"""A gateway's reports to the control process. The gateway serves on while that is away."""
 
 import asyncio
 import itertools
@@ -7,7 +7,6 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import NoReturn
 
 import aiohttp
 
@@ -15,8 +14,12 @@ from headrace.core.config.pools import ClientTls
 from headrace.core.errors import RequestError, SetupError
 from headrace.core.intents import Route
 from headrace.core.requests import Message, TextRequest
-from headrace.scheduler.frontends.service import Service
+from headrace.core.tasks import Tasks
 from headrace.scheduler.pipeline.caller import Caller
+from headrace.scheduler.pipeline.operations.text import TextOperation
+from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.telemetry.demand import Demands
+from headrace.scheduler.telemetry.meter import Meter
 from headrace.scheduler.telemetry.reports import (
     PERIOD_S,
     Answers,
@@ -37,23 +40,37 @@ _PROBES_AT_ONCE = 4
 
 
 @asynccontextmanager
-async def reporting(service: Service, gateway: str) -> AsyncIterator[None]:
+async def reporting(
+    pipeline: Pipeline, meter: Meter, demands: Demands, gateway: str
+) -> AsyncIterator[None]:
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
-        uplink = _Uplink(service, gateway, session)
-        running = asyncio.create_task(uplink.run())
+        client = ControlClient(pipeline, meter, demands, gateway, session)
         try:
-            yield
+            async with Tasks() as tasks:
+                tasks.every(
+                    PERIOD_S, "reporting to the control process", lambda: client.tick(tasks)
+                )
+                yield
         finally:
-            running.cancel()
-            await asyncio.wait([running])
-            service.placement.meter.seal(time.time())
-            await uplink.report(final=True)
+            meter.seal(time.time())
+            await client.report(final=True)
 
 
-class _Uplink:
-    def __init__(self, service: Service, gateway: str, session: aiohttp.ClientSession) -> None:
-        self._service = service
-        self._settings = settings = service.config.control
+class ControlClient:
+    """Sends the meter's batches, and brings back weights to follow and probes to run."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        meter: Meter,
+        demands: Demands,
+        gateway: str,
+        session: aiohttp.ClientSession,
+    ) -> None:
+        self._pipeline = pipeline
+        self._meter = meter
+        self._demands = demands
+        self._settings = settings = pipeline.config.control
         self._folder = StateFolder(settings)
         self._tls = client_context(ClientTls(ca=settings.ca)) if settings.ca else None
         self._session = session
@@ -62,27 +79,23 @@ class _Uplink:
         self._answers: dict[str, Answers] = {}
         self._heard_s = time.monotonic()
         self._complained = False
-        service.placement.set_weights(self._folder.read_weights())
+        pipeline.placement.set_weights(self._folder.read_weights())
 
-    async def run(self) -> NoReturn:
-        placement = self._service.placement
-        async with asyncio.TaskGroup() as probing:
-            while True:
-                await asyncio.sleep(PERIOD_S)
-                with suppress(SetupError):
-                    placement.set_weights(self._folder.read_weights())
-                placement.sample_demands(time.monotonic())
-                # While the control process is away, one batch a minute is kept.
-                meter, now_s = placement.meter, time.time()
-                if not meter.batches or now_s // 60 != meter.started_s // 60:
-                    meter.seal(now_s)
-                for each in await self.report():
-                    probing.create_task(self._probe(each))
+    async def tick(self, tasks: Tasks) -> None:
+        with suppress(SetupError):
+            self._pipeline.placement.set_weights(self._folder.read_weights())
+        self._demands.sample(time.monotonic())
+        # While the control process is away, one batch a minute is kept.
+        meter, now_s = self._meter, time.time()
+        if not meter.batches or now_s // 60 != meter.started_s // 60:
+            meter.seal(now_s)
+        for each in await self.report():
+            tasks.start("a round of probes", self._probe(each))
 
     async def report(self, *, final: bool = False) -> list[Round]:
         """A batch is kept until it is acknowledged. Its number keeps it from counting twice."""
-        placement, rounds = self._service.placement, list[Round]()
-        while kept := placement.meter.batches:
+        placement, rounds = self._pipeline.placement, list[Round]()
+        while kept := self._meter.batches:
             batches = list(itertools.islice(kept, _BATCHES_IN_A_REPORT))
             answers, self._answers = self._answers, {}
             report = GatewayReport(
@@ -90,7 +103,7 @@ class _Uplink:
                 process=self._process,
                 batches=batches,
                 answers=answers,
-                demands=placement.demands if self._service.config.scaled_pools else [],
+                demands=self._demands.latest if self._pipeline.config.scaled_pools else [],
                 final=final and len(batches) == len(kept),
             )
             if (reply := await self._post(report)) is None:
@@ -123,11 +136,11 @@ class _Uplink:
         return reply
 
     async def _probe(self, asked: Round) -> None:
-        config = self._service.config
+        config = self._pipeline.config
         if asked.model not in config.models:
             return
         route = Route(asked.model, asked.intent, config.intents.get(asked.intent or ""))
-        codec = self._service.catalog.codec(asked.model)
+        codec = self._pipeline.catalog.codec(asked.model)
         chats = codec is None or codec.chat is not None
 
         async def answer(pool: str, prompt: str, turn: asyncio.Semaphore) -> str | None:
@@ -137,7 +150,12 @@ class _Uplink:
                 now_s = time.monotonic()
                 caller = Caller(now_s, now_s + _PROBE_TIMEOUT_S, pool=pool, purpose="probe")
                 with suppress(RequestError):
-                    return await self._service.dispatcher.whole_text(route, request, caller)
+                    events, _ = await self._pipeline.whole(
+                        asked.model,
+                        caller,
+                        lambda: TextOperation(self._pipeline, caller, route, request),
+                    )
+                    return "".join(each.text for each in events)
             return None
 
         async def answers(pool: str) -> list[str | None]:

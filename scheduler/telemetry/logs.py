@@ -4,6 +4,12 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from headrace.scheduler.pipeline.outcome import Outcome
+
+logger = logging.getLogger("headrace.requests")
+
+_QUIET_CODES = ("OK", "CANCELLED")
+
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -23,6 +29,24 @@ class _Json(logging.Formatter):
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
         return json.dumps(entry)
+
+
+def log_request(outcome: Outcome, *, even_if_quiet: bool) -> None:
+    caller = outcome.caller
+    if caller.purpose != "served" or (outcome.code in _QUIET_CODES and not even_if_quiet):
+        return
+    fields = {
+        "request_id": caller.request_id,
+        "model": outcome.name,
+        "code": outcome.code,
+        "ms": round(outcome.timing.total_s * 1000, 1),
+        "key": caller.grant.name if caller.grant else None,
+    }
+    # A refusal's words are for the client alone, as they may describe its input.
+    for attempt in outcome.attempts:
+        if attempt.failure and not attempt.failure.is_refusal:
+            fields |= {"replica": attempt.host.replica.spec.name, "cause": attempt.failure.cause}
+    logger.info("request", extra={"fields": fields})
 
 
 def log_to_stderr(log_format: str = "text") -> None:

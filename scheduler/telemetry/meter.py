@@ -3,18 +3,30 @@
 from collections import defaultdict, deque
 
 from headrace.core.config.schema import Config
-from headrace.core.requests import Finish
+from headrace.core.errors import Code
+from headrace.core.requests import Usage
 from headrace.scheduler.fleet.fleet import Fleet
-from headrace.scheduler.policy.jobs import Job
-from headrace.scheduler.telemetry.reports import Batch, Capacity, Tally, UsageRow
+from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.telemetry.reports import (
+    Batch,
+    Capacity,
+    LedgerPurpose,
+    Tally,
+    UsageRow,
+    bucket_of,
+)
 
 OTHER_TENANTS = "(other)"
 
 _MAX_ROWS = 5000  # in a batch: where there are no keys, clients can invent tenants
 _MAX_KEPT_ROWS = 200_000
+# A refusal that no other pool proved wrong may be the client's fault. A timeout is not.
+_CODES_OF_POOLS = (Code.DEADLINE_EXCEEDED, Code.INTERNAL, Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE)
 
 
 class Meter:
+    """Owns one process's batches of the ledger, and of the evidence for rollouts."""
+
     def __init__(self, config: Config, fleet: Fleet, now_s: float) -> None:
         self.config = config
         self.batches: deque[Batch] = deque()
@@ -25,24 +37,48 @@ class Meter:
         self._usage: dict[tuple[str, str, str, str], UsageRow] = {}
         self._tallies: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
 
-    def used(self, model: str, pool: str, job: Job, counts: Finish, requests: int) -> None:
-        key = (model, pool, job.tenant, job.purpose)
-        if (usage := self._usage.get(key)) is None:
-            tenant = job.tenant if len(self._usage) < _MAX_ROWS else OTHER_TENANTS
-            usage = self._usage.setdefault(
-                (model, pool, tenant, job.purpose), UsageRow(model, pool, tenant, job.purpose)
+    def observe(self, outcome: Outcome) -> None:
+        purpose, tenant = outcome.caller.purpose, outcome.caller.tenant
+        if purpose == "classifier":
+            return
+        requests = 1  # for the pool that served last
+        for attempt in reversed(outcome.attempts):
+            if pool := attempt.pool:
+                model = attempt.queue.name
+                if attempt.served:
+                    self.used(model, pool, tenant, purpose, attempt.served, requests)
+                    requests = 0
+                if attempt.extra:
+                    kind: LedgerPurpose = "retried" if purpose == "served" else purpose
+                    self.used(model, pool, tenant, kind, attempt.extra, requests=0)
+        if purpose != "probe" and outcome.plans and outcome.plans[-1].is_watched:
+            self._add_evidence(outcome)
+
+    def used(
+        self,
+        model: str,
+        pool: str,
+        tenant: str,
+        purpose: LedgerPurpose,
+        usage: Usage,
+        requests: int,
+    ) -> None:
+        if (row := self._usage.get((model, pool, tenant, purpose))) is None:
+            tenant = tenant if len(self._usage) < _MAX_ROWS else OTHER_TENANTS
+            row = self._usage.setdefault(
+                (model, pool, tenant, purpose), UsageRow(model, pool, tenant, purpose)
             )
-        usage.requests += requests
-        usage.input_tokens += counts.input_tokens
-        usage.output_tokens += counts.output_tokens
-        if counts.estimated:
-            usage.estimated_tokens += counts.input_tokens + counts.output_tokens
+        row.requests += requests
+        row.input_tokens += usage.input_tokens
+        row.output_tokens += usage.output_tokens
+        if usage.estimated:
+            row.estimated_tokens += usage.tokens
 
     def tally(self, model: str, pool: str) -> Tally:
         return self._tallies[model][pool]
 
     def seal(self, now_s: float) -> None:
-        """End the batch. The oldest give way to it in the end, and the ledger then shows a gap."""
+        """End the batch. If too many are unreported the oldest go, and the ledger shows a gap."""
         for usage in self._usage.values():
             if price := self.config.price(usage.model, usage.pool):
                 usage.usd = price.of_tokens(usage.input_tokens, usage.output_tokens)
@@ -62,6 +98,23 @@ class Meter:
         rows = sum(map(_rows, self.batches))
         while rows > _MAX_KEPT_ROWS:
             rows -= _rows(self.batches.popleft())
+
+    def _add_evidence(self, outcome: Outcome) -> None:
+        plan, error, timing = outcome.plans[-1], outcome.error, outcome.timing
+        if error and error.code not in _CODES_OF_POOLS and outcome.caller.purpose != "shadow":
+            return
+        for queue in (*plan.left, plan.queue) if error else plan.left:
+            self.tally(queue.name, queue.pools[0]).failed += 1
+        if not (error or plan.left):  # a second pool is not to blame for the time lost before it
+            tally = self.tally(plan.queue.name, plan.queue.pools[0])
+            tally.answered += 1
+            for times, elapsed_s in (
+                (tally.total, timing.total_s),
+                (tally.first_token, timing.first_token_s),
+            ):
+                if elapsed_s is not None:
+                    bucket = bucket_of(elapsed_s)
+                    times[bucket] = times.get(bucket, 0) + 1
 
     def _capacity(self) -> list[Capacity]:
         """A replica that is idle, draining or down is paid for all the same."""

@@ -5,26 +5,24 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client import Counter as LibraryCounter
+from prometheus_client import ProcessCollector
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.registry import Collector
 
-from headrace.core.requests import Finish
 from headrace.scheduler.fleet.fleet import Fleet
-from headrace.scheduler.placement.pools import Placement
-from headrace.scheduler.policy.objectives import Timing
+from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.telemetry.demand import Demands
 from headrace.scheduler.telemetry.shadows import Shadows
 
 _WAIT_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 5, 10, 30, 60, 180)
 _PACE_BUCKETS_S = (0.002, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 
-Counts = Counter[tuple[str, ...]]
+Counts = Counter[tuple[str, str]]
 
 
 class _Histogram:
@@ -49,91 +47,120 @@ class _Histogram:
         return family
 
 
-class Metrics(Collector):
-    def __init__(self, placement: Placement, shadows: Shadows) -> None:
+class Metrics:
+    """Owns one process's counts of its clients' requests."""
+
+    def __init__(self, pipeline: Pipeline, shadows: Shadows, demands: Demands) -> None:
         self.requests: Counts = Counter()
         """By the name that the client used, and the code."""
         self.seconds: dict[tuple[str, str], float] = defaultdict(float)
         """Their total time, which Triton's statistics call reports."""
-        self.in_flight: Counter[str] = Counter()
-        self._placement = placement
+        self._pipeline = pipeline
         self._shadows = shadows
-        self._tokens: Counts = Counter()
+        self._demands = demands
+        self._tokens: Counter[tuple[str, str, str]] = Counter()
         self._objectives: Counts = Counter()
+        self._retries: Counts = Counter()
+        self._intents: Counts = Counter()
+        self._classifier_fallbacks = 0
         self._duration = _Histogram("request_duration", "Time to a whole answer.", _WAIT_BUCKETS_S)
         self._first_token = _Histogram(
             "time_to_first_token", "Of streamed answers.", _WAIT_BUCKETS_S
         )
         self._pace = _Histogram("time_per_output_token", "Mean of an answer.", _PACE_BUCKETS_S)
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.intents = LibraryCounter(
-            "headrace_intents", "Routed requests.", ["intent", "model"], registry=registry
-        )
-        self.classifier_fallbacks = LibraryCounter(
+        self._process = ProcessCollector(registry=None)
+
+    def observe(self, outcome: Outcome) -> None:
+        code, purpose = outcome.code, outcome.caller.purpose
+        if purpose != "served":
+            if purpose == "classifier" and code not in ("OK", "CANCELLED"):
+                self._classifier_fallbacks += 1
+            return
+        self.requests[outcome.name, code] += 1
+        self.seconds[outcome.name, code] += outcome.timing.total_s
+        if (operation := outcome.operation) is None:
+            return
+        model = operation.model
+        if usage := outcome.usage:
+            counted = "estimated" if usage.estimated else "exact"
+            self._tokens[model, "input", counted] += usage.input_tokens
+            self._tokens[model, "output", counted] += usage.output_tokens
+        for attempt in outcome.attempts:
+            if attempt.reason in ("retry", "hedge", "resume"):
+                self._retries[model, attempt.reason] += 1
+        for plan in outcome.plans:
+            for move in plan.moves:
+                self._retries[model, move] += 1
+        if outcome.error is None:
+            self._observe_answer(model, operation.intent, outcome)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._process.collect()
+        yield from (each.collect() for each in (self._duration, self._first_token, self._pace))
+        for name, description, labels, counts in (
+            ("requests", "Finished requests.", ["model", "code"], self.requests),
+            ("tokens", "Read and written.", ["model", "kind", "count"], self._tokens),
+            ("objectives", "Answers, on time or not.", ["model", "met"], self._objectives),
+            ("retries", "Further tries.", ["model", "kind"], self._retries),
+            ("shadows", "Copies.", ["model", "fate"], self._shadows.counts),
+            ("intents", "Routed requests.", ["intent", "model"], self._intents),
+        ):
+            yield _counter(name, description, labels, counts.items())
+        yield CounterMetricFamily(
             "headrace_classifier_fallbacks",
             "Default intents given as it was down.",
-            registry=registry,
+            self._classifier_fallbacks,
         )
+        demand = GaugeMetricFamily(
+            "headrace_demand", "Requests that would be open.", labels=["model", "pool"]
+        )
+        for each in self._demands.latest:
+            demand.add_metric([each.model, "+".join(each.pools)], each.concurrency)
+        yield demand
+        yield _gauge("in_flight", "Open requests.", "model", self._in_flight().items())
+        waiting = self._pipeline.placement.waiting()
+        yield _gauge("waiting", "Requests held here.", "model", waiting.items())
 
-    def answered(
-        self, model: str, timing: Timing, finish: Finish | None = None, met: bool | None = None
-    ) -> None:
+    def _observe_answer(self, model: str, intent: str | None, outcome: Outcome) -> None:
+        timing = outcome.timing
         self._duration.observe(model, timing.total_s)
         if timing.first_token_s is not None:
             self._first_token.observe(model, timing.first_token_s)
             if (per_token_s := timing.per_token_s) is not None:
                 self._pace.observe(model, per_token_s)
-        if finish:
-            counted = "estimated" if finish.estimated else "exact"
-            self._tokens[model, "input", counted] += finish.input_tokens
-            self._tokens[model, "output", counted] += finish.output_tokens
-        if met is not None:
-            self._objectives[model, "true" if met else "false"] += 1
+        if outcome.met_objectives is not None:
+            self._objectives[model, "true" if outcome.met_objectives else "false"] += 1
+        if intent:
+            self._intents[intent, model] += 1
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._registry.collect()
-        yield from (each.collect() for each in (self._duration, self._first_token, self._pace))
-        yield _counter("requests", "Finished requests.", ["model", "code"], self.requests.items())
-        yield _counter(
-            "tokens", "Read and written.", ["model", "kind", "count"], self._tokens.items()
-        )
-        yield _counter(
-            "objectives", "Answers, on time or not.", ["model", "met"], self._objectives.items()
-        )
-        yield _counter(
-            "retries", "Further tries.", ["model", "kind"], self._placement.retries.items()
-        )
-        yield _counter("shadows", "Copies.", ["model", "fate"], self._shadows.counts.items())
-        demand = GaugeMetricFamily(
-            "headrace_demand", "Requests that would be open.", labels=["model", "pool"]
-        )
-        for each in self._placement.demands:
-            demand.add_metric([each.model, "+".join(each.pools)], each.concurrency)
-        yield demand
-        yield _gauge("in_flight", "Open requests.", "model", self.in_flight.items())
-        yield _gauge("waiting", "Requests held here.", "model", self._placement.waiting().items())
+    def _in_flight(self) -> Counter[str]:
+        counts = Counter({name: 0 for name, _ in self.requests})
+        outcomes = (scope.outcome for scope in self._pipeline.open)
+        counts.update(each.name for each in outcomes if each.caller.purpose == "served")
+        return counts
 
 
-def fleet_metrics(fleet: Fleet) -> Iterator[Metric]:
-    replicas = fleet.replicas.items()
+def fleet_metrics(fleet: Fleet, *, shows_addresses: bool) -> Iterator[Metric]:
+    """A replica asks for no key, so whoever learns its address can go around the gateway."""
+    labels = {
+        name: name if shows_addresses else each.spec.alias or name
+        for name, each in fleet.replicas.items()
+    }
+    replicas = {labels[name]: each for name, each in fleet.replicas.items()}.items()
+    up = ((label, each.up) for label, each in replicas)
     ejected = (
-        (name, any(each.health.ejected for each in replica.load.models.values()))
-        for name, replica in replicas
+        (label, any(load.health.ejected for load in each.load.models.values()))
+        for label, each in replicas
     )
-    yield _gauge(
-        "replica_up", "1 if it answers.", "replica", ((name, each.up) for name, each in replicas)
-    )
+    leases = ((label, each.load.total) for label, each in replicas)
+    placed: Counts = Counter()
+    for (name, model), count in fleet.placed.items():
+        if name in labels:
+            placed[labels[name], model] += count
+    yield _gauge("replica_up", "1 if it answers.", "replica", up)
     yield _gauge("replica_ejected", "1 if a model on it is.", "replica", ejected)
-    yield _gauge(
-        "replica_in_flight",
-        "Our leases.",
-        "replica",
-        ((name, each.load.total) for name, each in replicas),
-    )
-    yield _counter(
-        "replica_requests", "Sent to a replica.", ["replica", "model"], fleet.placed.items()
-    )
+    yield _gauge("replica_in_flight", "Our leases.", "replica", leases)
+    yield _counter("replica_requests", "Sent to a replica.", ["replica", "model"], placed.items())
     conflicts = len(fleet.directory.conflicts)
     yield GaugeMetricFamily(
         "headrace_config_conflicts", "Models left out of their pool.", conflicts

@@ -2,16 +2,19 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pydantic import BaseModel
 
-from headrace.scheduler.policy.jobs import Purpose
 from headrace.scheduler.policy.weights import Weights
 
 PERIOD_S = 1.0
 
 _BUCKET_RATIO = 1.05
 _SHORTEST_S = 0.001
+
+LedgerPurpose = Literal["served", "retried", "shadow", "probe"]
+"""Under `retried` comes what replicas did for a client's request beyond the answer that it got."""
 
 Histogram = dict[int, int]
 """Counts of times, by `bucket_of`."""
@@ -52,7 +55,7 @@ class UsageRow:
     model: str
     pool: str
     tenant: str
-    purpose: Purpose
+    purpose: LedgerPurpose
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0

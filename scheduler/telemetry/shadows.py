@@ -1,17 +1,14 @@
 """Copies of real requests, sent to a rollout's candidate once the real answer is whole."""
 
-import asyncio
 import random
-import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from typing import Any
 
-from headrace.core.errors import RequestError
 from headrace.core.text.scores import likeness
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.placement.pools import Placement
-from headrace.scheduler.policy.jobs import Job
+from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.telemetry.meter import Meter
 
 _MAX_OPEN = 64
 _MAX_OPEN_CHARS = 4 << 20
@@ -19,49 +16,67 @@ _COMPARED_CHARS = 500
 _PATIENCE = 10  # times as long as the real answer took
 _MIN_PATIENCE_S = 10.0
 
-Ask = Callable[[Caller], Awaitable[str]]
-
 
 class Shadows:
-    def __init__(self, placement: Placement) -> None:
+    """Owns the copies that are open."""
+
+    def __init__(self, pipeline: Pipeline, meter: Meter) -> None:
         self.counts: Counter[tuple[str, str]] = Counter()
         """By model, and whether each was sent or dropped."""
-        self._placement = placement
-        self._open: dict[asyncio.Task[None], int] = {}
+        self._pipeline = pipeline
+        self._meter = meter
+        self._open: dict[_Comparison, int] = {}
 
-    def sample(self, model: str, job: Job) -> str | None:
-        """The pool that this request is to be copied to, if any."""
-        split = self._placement.split.get(model)
-        if not (split and split.shadow and split.candidate) or job.pool:
-            return None
-        allowed = self._placement.allows(model, (split.candidate,), job)
-        return split.candidate if allowed and random.random() < split.shadow else None
-
-    def send(self, model: str, pool: str, real: Caller, chars: int, answer: str, ask: Ask) -> None:
-        if (
+    def observe(self, real: Outcome) -> None:
+        placement, operation = self._pipeline.placement, real.operation
+        split = placement.splits.get(operation.model) if operation else None
+        if not (operation and split and split.shadow and split.candidate and real.reader):
+            return
+        if real.error or real.caller.purpose != "served" or random.random() >= split.shadow:
+            return
+        model, caller = operation.model, self._copier(real, split.candidate)
+        copy = operation.copy_for(caller)
+        if copy is None or not placement.allows(model, (split.candidate,), operation.job.needs):
+            return
+        is_full = (
             len(self._open) >= _MAX_OPEN
-            or sum(self._open.values()) + chars > _MAX_OPEN_CHARS
-            or self._placement.waiting()[model]
-        ):
+            or sum(self._open.values()) + operation.chars > _MAX_OPEN_CHARS
+        )
+        if is_full or placement.waiting()[model]:
             self.counts[model, "dropped"] += 1
             return
         self.counts[model, "sent"] += 1
-        now_s = time.monotonic()
-        deadline_s = now_s + max(_MIN_PATIENCE_S, _PATIENCE * real.elapsed_s)
-        caller = Caller(
-            now_s, deadline_s, priority="background", salt=real.salt, pool=pool, purpose="shadow"
+        comparison = _Comparison(self._open, self._meter, real.reader.said()[:_COMPARED_CHARS])
+        self._open[comparison] = operation.chars
+        self._pipeline.serve(model, caller, lambda: copy, comparison)
+
+    def _copier(self, real: Outcome, pool: str) -> Caller:
+        now_s = self._pipeline.placement.clock.now()
+        return Caller(
+            now_s,
+            now_s + max(_MIN_PATIENCE_S, _PATIENCE * real.timing.total_s),
+            priority="background",
+            salt=real.caller.salt,
+            inside_only=real.caller.inside_only,
+            pool=pool,
+            purpose="shadow",
         )
-        task = asyncio.create_task(self._compare(model, caller, answer[:_COMPARED_CHARS], ask))
-        self._open[task] = chars
-        task.add_done_callback(self._open.pop)
 
-    def stop(self) -> None:
-        for task in self._open:
-            task.cancel()
 
-    async def _compare(self, model: str, caller: Caller, answer: str, ask: Ask) -> None:
-        with suppress(RequestError):  # its course has counted that
-            copy = await ask(caller)
-            tally = self._placement.meter.tally(model, caller.pool)
+class _Comparison:
+    """A copy's listener. Of the two answers, only their agreement is kept."""
+
+    def __init__(self, open_copies: dict["_Comparison", int], meter: Meter, answer: str) -> None:
+        self._open_copies = open_copies
+        self._meter = meter
+        self._answer = answer
+
+    def send(self, pieces: list[Any]) -> None:
+        """The outcome has the text."""
+
+    def end(self, outcome: Outcome) -> None:
+        del self._open_copies[self]
+        if outcome.reader and not outcome.error:
+            tally = self._meter.tally(outcome.name, outcome.caller.pool)
             tally.compared += 1
-            tally.agreement += likeness(copy[:_COMPARED_CHARS], [answer])
+            tally.agreement += likeness(outcome.reader.said()[:_COMPARED_CHARS], [self._answer])

@@ -6,18 +6,18 @@ from typing import Any
 from headrace.core.addresses import ReplicaAddress
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.replica import HostedModel, Replica
-from headrace.scheduler.frontends.service import Service
+from headrace.scheduler.pipeline.serve import Pipeline
 
 
-def fleet_status(service: Service) -> dict[str, Any]:
-    fleet, catalog = service.fleet, service.catalog
+def fleet_status(pipeline: Pipeline, *, ready: bool) -> dict[str, Any]:
+    fleet, catalog = pipeline.fleet, pipeline.catalog
     return {
-        "ready": service.ready,
-        "policy": service.config.gateway.policy,
+        "ready": ready,
+        "policy": pipeline.config.gateway.policy,
         "models": {name: {"ready": catalog.is_ready(name)} for name in catalog.names()},
         "shares": {
             name: {"+".join(group): share for group, share in split.shares.items()}
-            for name, split in service.placement.split.items()
+            for name, split in pipeline.placement.splits.items()
         },
         "replicas": [_replica(fleet, replica) for _, replica in sorted(fleet.replicas.items())],
         "conflicts": [str(conflict) for conflict in fleet.directory.conflicts],
@@ -35,7 +35,7 @@ def _replica(fleet: Fleet, replica: Replica) -> dict[str, Any]:
         "problem": replica.problem,
         "in_flight": replica.load.total,
         "prefill_tokens": replica.load.prefill_tokens,
-        "gpu_utilization": replica.report.gpu_utilization if replica.report else None,
+        "gpu_utilization": replica.scraped.gpu_utilization if replica.scraped else None,
         "models": {name: _model(fleet, model) for name, model in sorted(replica.models.items())},
     }
 
@@ -43,7 +43,7 @@ def _replica(fleet: Fleet, replica: Replica) -> dict[str, Any]:
 def _model(fleet: Fleet, model: HostedModel) -> dict[str, Any]:
     replica = model.replica
     foreign = model.load.foreign(time.monotonic())
-    gauges = replica.report.engines.get(model.name) if foreign and replica.report else None
+    gauges = replica.scraped.engines.get(model.name) if foreign and replica.scraped else None
     return {
         "requests": fleet.placed[replica.spec.name, model.name],
         "in_flight": model.load.requests + model.load.siblings,

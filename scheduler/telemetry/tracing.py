@@ -1,8 +1,9 @@
 """OpenTelemetry spans, one for each request. It needs the [otel] extra."""
 
-from typing import Any
+import time
 
 from headrace.core.errors import SetupError
+from headrace.scheduler.pipeline.outcome import Outcome
 
 
 class Tracing:
@@ -23,15 +24,23 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("headrace")
 
-    def start(self, model: str, traceparent: str | None, attributes: dict[str, str]) -> Any:
-        parent = self._propagate.extract({"traceparent": traceparent} if traceparent else {})
-        return self._tracer.start_span(
-            f"infer {model}", parent, self._trace.SpanKind.SERVER, attributes
+    def observe(self, outcome: Outcome) -> None:
+        caller = outcome.caller
+        if caller.purpose != "served":
+            return
+        headers = {"traceparent": caller.traceparent} if caller.traceparent else {}
+        span = self._tracer.start_span(
+            f"infer {outcome.name}",
+            self._propagate.extract(headers),
+            self._trace.SpanKind.SERVER,
+            {
+                "headrace.request_id": caller.request_id,
+                "headrace.tenant": caller.tenant,
+                "headrace.code": outcome.code,
+            },
+            start_time=time.time_ns() - int(outcome.timing.total_s * 1e9),
         )
-
-    def end(self, span: Any, code: str) -> None:
-        span.set_attribute("headrace.code", code)
-        if code != "OK":
+        if outcome.error:
             span.set_status(self._trace.StatusCode.ERROR)
         span.end()
 

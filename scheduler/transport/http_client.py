@@ -1,4 +1,4 @@
-"""As much of an HTTP/1.1 client as calling one API takes.
+"""As much of an HTTP/1.1 client as calling one API takes. Like a Channel, it pushes.
 
 aiohttp's client would cost more CPU than all the rest of a request's way through the gateway.
 This one follows no redirect, keeps no cookie and asks for no compression.
@@ -8,73 +8,159 @@ import asyncio
 import ssl
 import time
 from collections import deque
-from collections.abc import Mapping
 from typing import cast
 
 import httptools
 from yarl import URL
 
-from headrace.scheduler.policy.health import Lost
+from headrace.core.errors import RequestError
+from headrace.scheduler.transport.channel import LINGER_S, Lost, Receiver
 
 _CONNECT_TIMEOUT_S = 5.0
 _IDLE_S = 30.0
 _MAX_HEAD_BYTES = 64 << 10
-_MAX_UNREAD_BYTES = 256 << 10
+_MAX_FETCHED_BYTES = 16 << 20
+
+
+class HttpClient:
+    def __init__(self, url: str, tls: ssl.SSLContext | None) -> None:
+        self._url = base = URL(url.rstrip("/"))
+        self._tls = (tls or ssl.create_default_context()) if base.scheme == "https" else None
+        self._prefix = base.raw_path.rstrip("/")
+        self._headers = (
+            f"Host: {base.raw_authority}\r\nUser-Agent: headrace\r\nAccept: */*\r\n"
+            "Content-Type: application/json\r\n"
+        )
+        self._idle: deque[_Connection] = deque()
+
+    def request(
+        self, method: str, path: str, body: bytes, key: str | None, to: Receiver
+    ) -> "Exchange":
+        """The receiver gets the response's body. Its status and headers are on the exchange."""
+        bearer = f"Authorization: Bearer {key}\r\n" if key else ""
+        head = (
+            f"{method} {self._prefix}/{path} HTTP/1.1\r\n"
+            f"{self._headers}{bearer}Content-Length: {len(body)}\r\n\r\n"
+        )
+        return Exchange(self, head.encode() + body, to)
+
+    async def get(self, path: str, key: str | None = None) -> tuple["Exchange", bytes]:
+        body = _Body()
+        exchange = self.request("GET", path, b"", key, body)
+        try:
+            return exchange, await body.whole
+        finally:
+            exchange.cancel()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().transport.close()
+
+    def kept_connection(self) -> "_Connection | None":
+        idle, oldest_s = self._idle, time.monotonic() - _IDLE_S
+        while idle and idle[0].idle_since_s < oldest_s:
+            idle.popleft().transport.close()
+        while idle:
+            if not (connection := idle.pop()).transport.is_closing():
+                return connection
+        return None
+
+    async def connect(self) -> "_Connection":
+        loop, url = asyncio.get_running_loop(), self._url
+        assert url.raw_host and url.port
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            _, connection = await loop.create_connection(
+                lambda: _Connection(self._idle), url.raw_host, url.port, ssl=self._tls
+            )
+        return connection
 
 
 class Exchange:
-    """One request, and its response as it arrives."""
+    """One request and its response. It is a Stream."""
 
     __slots__ = (
-        "_chunks",
+        "_client",
+        "_connecting",
         "_connection",
-        "_unread",
-        "_waiter",
-        "ended",
+        "_is_paused",
+        "_receiver",
+        "_request",
         "headers",
         "status",
-        "whole",
     )
 
-    def __init__(self, connection: "_Connection") -> None:
+    def __init__(self, client: HttpClient, request: bytes, receiver: Receiver) -> None:
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         """Their names are in lower case."""
-        self.whole = self.ended = False
-        self._connection = connection
-        self._chunks: list[bytes] = []
-        self._unread = 0
-        self._waiter: asyncio.Future[None] | None = None
+        self._client = client
+        self._request = request
+        self._receiver: Receiver | None = receiver
+        self._is_paused = False
+        self._connecting: asyncio.Task[None] | None = None
+        self._connection = client.kept_connection()
+        if self._connection:
+            self._connection.send(request, self)
+        else:
+            self._connecting = asyncio.create_task(self._connect(reached=False))
 
-    async def read(self) -> bytes:
-        """What has arrived of the body. It is empty at the end."""
-        while not (self._chunks or self.ended):
-            await self.news()
-        if not (self._chunks or self.whole):
-            raise Lost("the replica is unreachable")
-        if self._unread > _MAX_UNREAD_BYTES and not self.ended:
-            self._connection.transport.resume_reading()
-        data, self._chunks, self._unread = b"".join(self._chunks), [], 0
-        return data
-
-    def close(self) -> None:
+    def cancel(self) -> None:
         """Closing the connection is how a server is told to stop."""
-        if not self.ended:
+        self._receiver = None
+        if self._connection:
             self._connection.transport.abort()
+        elif self._connecting:
+            self._connecting.cancel()
 
-    def news(self) -> asyncio.Future[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
+    def release(self) -> None:
+        self._receiver = None
+        if self._connection:
+            self.resume()
+            asyncio.get_running_loop().call_later(LINGER_S, self.cancel)
 
-    def add(self, chunk: bytes) -> None:
-        self._chunks.append(chunk)
-        self._unread += len(chunk)
-
-    def wake(self) -> None:
-        if self._unread > _MAX_UNREAD_BYTES and not self.ended:
+    def pause(self) -> None:
+        self._is_paused = True
+        if self._connection and not self._connection.transport.is_closing():
             self._connection.transport.pause_reading()
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+
+    def resume(self) -> None:
+        self._is_paused = False
+        if self._connection and not self._connection.transport.is_closing():
+            self._connection.transport.resume_reading()
+
+    def arrived(self, chunks: list[bytes], *, whole: bool) -> None:
+        if whole:
+            self._connection = None  # it may serve another exchange now
+        if chunks and self._receiver:
+            self._receiver.received(chunks)
+        if whole:
+            self._end(None)
+
+    def broke(self) -> None:
+        self._connection = None
+        if self._receiver and not self.status and self._connecting is None:
+            # The server may have closed a kept connection just as we wrote to it.
+            self._connecting = asyncio.create_task(self._connect(reached=True))
+        else:
+            self._end(Lost())
+
+    async def _connect(self, *, reached: bool) -> None:
+        try:
+            self._connection = await self._client.connect()
+        except OSError:
+            self._end(Lost(reached=reached))
+            return
+        if self._connection.transport.is_closing():
+            self.broke()
+            return
+        self._connection.send(self._request, self)
+        if self._is_paused:
+            self.pause()
+
+    def _end(self, error: RequestError | None) -> None:
+        if receiver := self._receiver:
+            self._receiver = None
+            receiver.ended(error)
 
 
 class _Connection(asyncio.Protocol):
@@ -83,12 +169,12 @@ class _Connection(asyncio.Protocol):
         self._idle = idle
         self._parser = httptools.HttpResponseParser(self)
         self._exchange: Exchange | None = None
+        self._chunks: list[bytes] = []
         self._head_bytes = 0
 
-    def send(self, request: bytes) -> Exchange:
-        self._exchange, self._head_bytes = Exchange(self), 0
+    def send(self, request: bytes, exchange: Exchange) -> None:
+        self._exchange, self._head_bytes = exchange, 0
         self.transport.write(request)
-        return self._exchange
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -105,16 +191,17 @@ class _Connection(asyncio.Protocol):
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.transport.abort()
-        exchange.wake()
+        chunks, self._chunks = self._chunks, []
+        exchange.arrived(chunks, whole=self._exchange is None)
 
     def connection_lost(self, error: Exception | None) -> None:
         if exchange := self._exchange:
+            self._exchange = None
             is_framed = exchange.headers.keys() & {b"content-length", b"transfer-encoding"}
-            exchange.ended, exchange.whole = (
-                True,
-                bool(exchange.status and not (is_framed or error)),
-            )
-            exchange.wake()
+            if exchange.status and not (is_framed or error):
+                exchange.arrived([], whole=True)
+            else:
+                exchange.broke()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         assert self._exchange
@@ -126,12 +213,10 @@ class _Connection(asyncio.Protocol):
             self._exchange.status = status
 
     def on_body(self, body: bytes) -> None:
-        assert self._exchange
-        self._exchange.add(body)
+        self._chunks.append(body)
 
     def on_message_complete(self) -> None:
-        if (exchange := self._exchange) and exchange.status:
-            exchange.ended = exchange.whole = True
+        if self._exchange and self._exchange.status:
             self._exchange, self.idle_since_s = None, time.monotonic()
             if self._parser.should_keep_alive():
                 self._idle.append(self)
@@ -139,54 +224,22 @@ class _Connection(asyncio.Protocol):
                 self.transport.close()
 
 
-class HttpClient:
-    def __init__(self, url: str, headers: Mapping[str, str], tls: ssl.SSLContext | None) -> None:
-        self._url = base = URL(url.rstrip("/"))
-        self._tls = (tls or ssl.create_default_context()) if base.scheme == "https" else None
-        self._prefix = base.raw_path.rstrip("/")
-        fixed = {"Host": base.raw_authority, "User-Agent": "headrace", "Accept": "*/*", **headers}
-        self._headers = "".join(f"{name}: {value}\r\n" for name, value in fixed.items())
-        self._idle: deque[_Connection] = deque()
+class _Body:
+    """A receiver for a caller that waits for all of a small response."""
 
-    async def request(self, method: str, path: str, body: bytes = b"") -> Exchange:
-        """Gives it once its status has come. The caller closes it."""
-        line = f"{method} {self._prefix}/{path} HTTP/1.1\r\n"
-        request = f"{line}{self._headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
-        kept = self._kept()
-        # The server may have closed a kept connection just as we wrote to it.
-        for connection in (kept, None) if kept else (None,):
-            exchange = (connection or await self._connect(reached=bool(kept))).send(request)
-            try:
-                while not (exchange.status or exchange.ended):
-                    await exchange.news()
-            except asyncio.CancelledError:
-                exchange.close()
-                raise
-            if exchange.status:
-                return exchange
-        raise Lost("the replica is unreachable")
+    def __init__(self) -> None:
+        self.whole: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._body = bytearray()
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().transport.close()
+    def received(self, messages: list[bytes]) -> None:
+        self._body += b"".join(messages)
+        if len(self._body) > _MAX_FETCHED_BYTES:
+            self.ended(Lost("the replica's response has no end"))
 
-    def _kept(self) -> _Connection | None:
-        idle, oldest_s = self._idle, time.monotonic() - _IDLE_S
-        while idle and idle[0].idle_since_s < oldest_s:
-            idle.popleft().transport.close()
-        while idle:
-            if not (connection := idle.pop()).transport.is_closing():
-                return connection
-        return None
-
-    async def _connect(self, *, reached: bool) -> _Connection:
-        loop, url = asyncio.get_running_loop(), self._url
-        assert url.raw_host and url.port
-        try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                _, connection = await loop.create_connection(
-                    lambda: _Connection(self._idle), url.raw_host, url.port, ssl=self._tls
-                )
-        except OSError:
-            raise Lost("the replica is unreachable", reached=reached) from None
-        return connection
+    def ended(self, error: RequestError | None) -> None:
+        if self.whole.done():
+            return
+        if error:
+            self.whole.set_exception(error)
+        else:
+            self.whole.set_result(bytes(self._body))

@@ -1,8 +1,11 @@
-"""Reading server-sent events, as the HTML standard defines them."""
+"""Server-sent events, as the HTML standard defines them."""
+
+import re
 
 from headrace.core.errors import Code, RequestError
 
 _MAX_EVENT_BYTES = 16 << 20
+_ONE_EVENT = re.compile(rb"data: ([^\r\n]+)\n\n")
 
 
 class EventParser:
@@ -17,6 +20,9 @@ class EventParser:
         self._after_cr = self._started = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        is_between_events = self._started and not (self._line or self._data or self._after_cr)
+        if is_between_events and (match := _ONE_EVENT.fullmatch(chunk)):  # as most reads are
+            return [match[1]]
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
@@ -40,3 +46,7 @@ class EventParser:
         if self._size > _MAX_EVENT_BYTES:
             raise RequestError(Code.INTERNAL, "the upstream sent an event of over 16 MB")
         return events
+
+
+def event(data: bytes) -> bytes:
+    return b"data: " + data.replace(b"\n", b"\ndata: ") + b"\n\n"

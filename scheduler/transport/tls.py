@@ -1,16 +1,23 @@
 """Certificates, for gRPC and for HTTP."""
 
+import hashlib
+import logging
 import os
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from headrace.core.config.gateway import ServerTls
 from headrace.core.config.pools import ClientTls
 from headrace.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+REFRESH_PERIOD_S = 2.0
 
 
 def tls_from_environment() -> ClientTls | None:
@@ -39,15 +46,68 @@ def client_context(tls: ClientTls) -> ssl.SSLContext:
     return context
 
 
-def server_credentials(tls: ServerTls) -> grpc.ServerCredentials:
-    server_context(tls)  # gRPC would only log a bad file, and then fail to bind
-    pair = (Path(tls.private_key).read_bytes(), Path(tls.certificate).read_bytes())
-    return grpc.ssl_server_credentials([pair], _read(tls.client_ca), bool(tls.client_ca))
+class Certificates:
+    """A server's own. Once `refresh` finds new files, new connections get those."""
+
+    def __init__(self, tls: ServerTls) -> None:
+        self._context = server_context(tls)
+        self._contents = _server_files(tls)
+        self._complaint = ""
+
+    def refresh(self, tls: ServerTls) -> None:
+        """Files that cannot be used, as when only one of a pair is new, leave the old in force."""
+        try:
+            if (contents := _server_files(tls)) != self._contents:
+                self._context, self._contents = server_context(tls), contents
+                logger.info("the certificate in %s is in force", tls.certificate)
+            self._complaint = ""
+        except ConfigError as error:
+            if self._complaint != str(error):
+                logger.error("the old certificate stays in force: %s", error)
+            self._complaint = str(error)
+
+    def for_http(self) -> ssl.SSLContext:
+        def use_latest(connection: Any, *_: object) -> None:
+            connection.context = self._context
+
+        self._context.sni_callback = use_latest
+        return self._context
+
+    def for_grpc(self) -> grpc.ServerCredentials:
+        given = self._contents
+
+        def configuration() -> Any:
+            key, certificate, client_ca = given
+            return grpc.ssl_server_certificate_configuration(
+                [(key, certificate)], client_ca or None
+            )
+
+        def any_newer() -> Any:
+            nonlocal given
+            if given is self._contents:
+                return None
+            given = self._contents
+            return configuration()
+
+        return grpc.dynamic_ssl_server_credentials(configuration(), any_newer, bool(given[2]))
+
+
+def digest_of(tls: ClientTls) -> str:
+    """It changes when any of the files does."""
+    with _loading(tls.certificate, tls.private_key, tls.ca):
+        files = (_read(each) or b"" for each in (tls.ca, tls.certificate, tls.private_key))
+        return hashlib.sha256(b"\0".join(files)).hexdigest()
 
 
 def channel_credentials(tls: ClientTls) -> grpc.ChannelCredentials:
     client_context(tls)
     return grpc.ssl_channel_credentials(*map(_read, (tls.ca, tls.private_key, tls.certificate)))
+
+
+def _server_files(tls: ServerTls) -> tuple[bytes, ...]:
+    paths = (tls.private_key, tls.certificate, tls.client_ca)
+    with _loading(*paths):
+        return tuple(_read(each) or b"" for each in paths)
 
 
 def _read(path: str | None) -> bytes | None:

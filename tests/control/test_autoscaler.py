@@ -83,7 +83,7 @@ def test_models_that_share_a_pool_add_up():
 
 
 def test_requests_that_were_not_served_count_as_if_they_had_been():
-    replica = SimpleNamespace(report=None, spec=SimpleNamespace(name="x"))
+    replica = SimpleNamespace(scraped=None, spec=SimpleNamespace(name="x"))
     host = SimpleNamespace(
         load=SimpleNamespace(requests=50), replica=replica, pool_of=lambda _: "a"
     )

@@ -12,9 +12,8 @@ from headrace.control.costs.ledger import Ledger
 from headrace.control.costs.statement import costs_between
 from headrace.control.plane.state import State
 from headrace.core.errors import SetupError
-from headrace.core.requests import Finish
-from headrace.scheduler.fleet.fleet import configured_replicas
-from headrace.scheduler.policy.jobs import Job
+from headrace.core.requests import Usage
+from headrace.scheduler.fleet.specs import configured_replicas
 from headrace.scheduler.telemetry.meter import Meter
 from headrace.scheduler.telemetry.reports import Batch, GatewayReport
 from support.served import headrace
@@ -81,9 +80,9 @@ def week(tmp_path_factory):
             process.configure(config)
             for model, pool in (("chat", "own"), ("tiny", "own"), ("chat", "vendor")):
                 purpose = source.choice(["served"] * 8 + ["shadow", "probe"])
-                job = Job(0, 0, tenant=source.choice(["shop", SLY]), purpose=purpose)
-                counts = Finish("stop", source.randrange(10**7), source.randrange(10**6))
-                process.meter.used(model, pool, job, counts, 1000)
+                tenant = source.choice(["shop", SLY])
+                counts = Usage(source.randrange(10**7), source.randrange(10**6))
+                process.meter.used(model, pool, tenant, purpose, counts, 1000)
                 truth[model, pool, "tokens"] += counts.input_tokens + counts.output_tokens
                 if pool == "vendor":
                     usd = counts.input_tokens * (0.5 if is_later else 1) + counts.output_tokens * 3

@@ -1,7 +1,7 @@
 import io
 import json
+import time
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 
 import aiohttp
 import openai
@@ -9,24 +9,27 @@ import pytest
 
 from headrace.core.config.schema import Config
 from headrace.scheduler.access.gate import load_keys
-from headrace.scheduler.app.gateway import Endpoints, run_gateway
-from headrace.scheduler.fleet.fleet import Fleet, configured_replicas
-from headrace.scheduler.fleet.replica import ReplicaSpec
-from headrace.scheduler.frontends.service import Setup
-from headrace.scheduler.pipeline.catalog import Codecs
-from headrace.scheduler.placement.pools import Placement
+from headrace.scheduler.app.gateway import GatewayProcess, run_gateway
+from headrace.scheduler.fleet.fleet import Fleet
+from headrace.scheduler.fleet.specs import configured_replicas
+from headrace.scheduler.pipeline.codecs import Codecs
+from headrace.scheduler.pipeline.serve import Setup
 from support.client import Client, fetch, metric
 from support.fake_openai import FakeOpenAi
 from support.fake_triton import FakeTriton
 from support.models import SMALL
 
 
-@dataclass
 class Gateway:
-    endpoints: Endpoints
-    fleet: Fleet
-    client: Client
-    placement: Placement
+    def __init__(self, process: GatewayProcess, client):
+        self.process, self.client = process, client
+        self.endpoints, self.meter = process.endpoints, process.meter
+        self.fleet, self.placement = process.pipeline.fleet, process.pipeline.placement
+
+    def ledger(self):
+        """The rows since this was last asked."""
+        self.meter.seal(time.time())
+        return self.meter.batches[-1].usage
 
     @property
     def leases(self):
@@ -71,10 +74,14 @@ class Rig:
         self._cleanup.push_async_callback(vendor.stop)
         return vendor
 
-    async def configured(self, *, gateway=None, **sections):
+    def setup(self, *, gateway=None, **sections):
         config = self._config(gateway, **sections)
         texts = {name: self._codec for name, llm in config.models.items() if not llm.is_openai}
-        return await self._start(config, Codecs(texts), configured_replicas(config))
+        return Setup(config, Codecs(texts))
+
+    async def configured(self, **sections):
+        setup = self.setup(**sections)
+        return await self._start(setup.config, setup.codecs, configured_replicas(setup.config))
 
     async def serve(self, replicas, *, gateway=None, **sections):
         """A config whose LLMs are all those that the replicas hold."""
@@ -87,7 +94,7 @@ class Rig:
 
     async def front(self, replicas, *, tokenizer=False, **gateway):
         """As `serve --triton` does."""
-        specs = [ReplicaSpec(each.address.grpc, each.address) for each in replicas]
+        specs = [each.spec for each in replicas]
         codecs = Codecs(for_any_model=self._codec if tokenizer else None)
         return await self._start(self._config(gateway), codecs, specs)
 
@@ -98,11 +105,15 @@ class Rig:
     async def _start(self, config, codecs, specs):
         fleet = await self._cleanup.enter_async_context(Fleet(config))
         await fleet.add(*specs)
-        running = run_gateway(Setup(config, codecs, load_keys(config)), fleet, lambda: None)
-        servers = await self._cleanup.enter_async_context(running)
-        client = Client(servers.endpoints.grpc)
+        running = run_gateway(Setup(config, codecs), load_keys(config), fleet, _reload_nothing)
+        process = await self._cleanup.enter_async_context(running)
+        client = Client(process.endpoints.grpc)
         self._cleanup.push_async_callback(client.channel.close)
-        return Gateway(servers.endpoints, fleet, client, servers.service.placement)
+        return Gateway(process, client)
+
+
+async def _reload_nothing():
+    """Reloads of the whole command are in tests/control."""
 
 
 @pytest.fixture

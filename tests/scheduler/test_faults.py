@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from headrace.scheduler.pipeline import attempts as relay
-from headrace.scheduler.policy.health import RetryBudget
-from headrace.scheduler.upstreams.triton.upstream import TokenCall
+from headrace.scheduler.pipeline import attempts
+from headrace.scheduler.policy.retries import RetryBudget
+from headrace.scheduler.upstreams.triton.calls import TokenCall
 from support.client import tensor_request, text_request
 from support.fake_triton import CountingLlm, Failure, Model
 from support.waiting import until
@@ -86,25 +86,6 @@ async def test_whole_pool_is_never_ejected(rig, replicas):
     assert (await gateway.client.infer(text_request("small", "hi there"))).text
 
 
-@pytest.mark.parametrize(
-    ("failure", "tries"),
-    [
-        (Failure("INVALID_ARGUMENT", "too long"), 1),
-        (Failure("UNAVAILABLE", "busy"), 3),
-        (Failure("INTERNAL", "The maximum queue size of 8 has been reached"), 3),
-    ],
-    ids=["the client's fault", "busy", "TensorRT-LLM's busy"],
-)
-async def test_refusals_count_against_no_replica(rig, replicas, failure, tries):
-    for replica in replicas:
-        replica.models["small"].failure = failure
-    gateway = await rig.serve(replicas)
-    for _ in range(10):
-        await gateway.client.refusal(text_request("small", "hi there"))
-    assert sum(len(replica.calls) for replica in replicas) == 10 * tries
-    assert await gateway.metric("headrace_replica_ejected") == 0
-
-
 async def test_replica_that_accepts_and_never_answers_loses_its_requests(rig, replicas):
     replicas[0].models["small"].gate.clear()
     replicas[0].metrics_page = 'nv_gpu_utilization{gpu_uuid="a"} 1'
@@ -140,7 +121,7 @@ async def test_only_replica_keeps_its_slow_request_though_it_answers_no_probe(ri
 
 
 async def test_late_first_token_is_hedged_and_the_loser_cancelled(rig, replicas, monkeypatch):
-    monkeypatch.setattr(relay, "_MIN_HEDGE_S", 0.1)
+    monkeypatch.setattr(attempts, "_MIN_HEDGE_S", 0.1)
     gateway = await rig.serve(
         replicas[:2], gateway={"policy": "round-robin", "stall_timeout_s": 600}
     )
@@ -176,7 +157,7 @@ async def test_request_of_a_sequence_is_never_repeated(rig):
 
 async def test_lease_is_released_even_if_closing_the_call_raises(rig, replicas, monkeypatch):
     gateway = await rig.serve(replicas)
-    monkeypatch.setattr(TokenCall, "abandon", lambda *_: 1 / 0)
+    monkeypatch.setattr(TokenCall, "cancel", lambda *_: 1 / 0)
     assert (await gateway.client.refusal(text_request("small", "hi")))[0] == "INTERNAL"
     assert gateway.leases == 0
 
@@ -200,5 +181,7 @@ def test_retries_are_limited_to_a_share_of_requests():
     budget, allowed = RetryBudget(), 0
     for request in range(10_000):
         budget.earn()
-        allowed += budget.spend(now_s=request / 1000)
+        if budget.allows(now_s=request / 1000):
+            budget.spend()
+            allowed += 1
     assert allowed == pytest.approx(100 + 0.2 * 10_000 + 10 * 10, abs=3)

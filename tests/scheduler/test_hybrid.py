@@ -14,6 +14,7 @@ from support.models import SMALL
 from support.waiting import until
 
 VENDORS = "Hello there"
+FAILED = "the replica failed; the gateway's log has the cause"
 # Each request costs $0.002.
 PRICE = {"usd_per_million_output_tokens": 1000}
 TRIED = {"allow_rollout": True}
@@ -59,8 +60,8 @@ async def say(gateway, key="open", session=None, **inputs):
 
 
 def sealed(gateway):
-    gateway.placement.meter.seal(time.time())
-    return gateway.placement.meter.batches[-1]
+    gateway.meter.seal(time.time())
+    return gateway.meter.batches[-1]
 
 
 async def test_user_stays_with_one_pool_over_both_protocols(start):
@@ -83,7 +84,7 @@ async def test_candidates_failures_reach_its_tally_and_no_client(start, vendor, 
 async def test_pool_with_no_weight_gets_nothing_even_when_the_other_fails(start, own, vendor):
     gateway = await start({"weight": 0})
     own.models["chat"].failure = Failure("INTERNAL")
-    assert await say(gateway) == "it failed"
+    assert await say(gateway) == FAILED
     assert not vendor.requests
 
 
@@ -101,7 +102,7 @@ async def test_one_key_keeps_its_whole_tenant_from_the_vendor(start, own, vendor
     gateway = await start(theirs, override)
     assert await say(gateway, "sibling") == "one two"
     own.models["chat"].failure = Failure("INTERNAL")
-    assert await say(gateway, "strict") == "it failed"
+    assert await say(gateway, "strict") == FAILED
     assert not vendor.requests
     own.models["chat"].failure = None if override else Failure("INTERNAL")
     await say(gateway, "open")
@@ -139,7 +140,7 @@ async def test_spill_stops_at_this_gateways_part_of_the_cap_and_comes_home(start
 async def test_shadow_is_compared_and_counted_apart(start, stream):
     gateway = await start(TRIED | {"price": PRICE}, {"candidate": "vendor", "shadow": 1})
     assert await say(gateway, stream=stream) == "one two"
-    await until(lambda: gateway.placement.meter.tally("chat", "vendor").compared)
+    await until(lambda: gateway.meter.tally("chat", "vendor").compared)
     batch = sealed(gateway)
     assert {(each.pool, each.tenant, each.purpose, each.usd) for each in batch.usage} == {
         ("own", "a", "served", 0),
@@ -155,7 +156,7 @@ async def test_shadow_between_openai_pools_agrees(start, rig):
     gateway = await start(TRIED, {"candidate": "vendor", "shadow": 1}, ours)
     body = {"model": "chat", "messages": [], "stream": True}
     await gateway.post("/v1/chat/completions", body, Authorization="Bearer open")
-    await until(lambda: gateway.placement.meter.tally("chat", "vendor").agreement == 1)
+    await until(lambda: gateway.meter.tally("chat", "vendor").agreement == 1)
 
 
 async def test_hung_shadow_holds_a_bounded_number_of_copies(start, vendor):

@@ -5,7 +5,6 @@ import pytest
 
 from headrace.core.contracts.encoders import write_texts
 from headrace.scheduler.transport.sse import EventParser
-from headrace.scheduler.upstreams.openai.upstream import retry_after_s
 from support.client import tensor_request, text_request
 from support.fake_triton import CountingLlm, Failure
 from support.models import SMALL
@@ -86,7 +85,10 @@ async def test_vendor_that_asks_for_time_is_left_alone_and_our_refusal_says_how_
             f"bad input: {CHAT['messages'][0]['content']}",
             "the upstream refused the request with HTTP 400",
         ),
-        (401, "wrong key: ours", "the upstream gave HTTP 401"),
+        (400, "the key ours may not do that", "the upstream refused the request with HTTP 400"),
+        (400, "no file /srv/keys/a at 10.0.0.7:80", "no file [hidden] at [hidden]"),
+        (401, "wrong key: ours", "the replica failed; the gateway's log has the cause"),
+        (500, "CUDA error in worker 3", "the replica failed; the gateway's log has the cause"),
     ],
 )
 async def test_vendors_error_never_shows_a_prompt_or_a_key(gateway, vendor, status, message, shown):
@@ -122,11 +124,3 @@ def test_events_are_the_same_however_the_bytes_are_cut():
         while start < len(stream):
             found += parser.feed(stream[start : (start := start + source.randint(1, 9))])
         assert found == [b"a\n b", b"c", b"\nd"]
-
-
-@pytest.mark.parametrize(
-    ("header", "wait_s"),
-    [("30", 30), ("Thu, 01 Jan 1970 00:02:00 GMT", 20), ("soon", None), ("-1", None)],
-)
-def test_retry_after(header, wait_s):
-    assert retry_after_s(header, now_s=100) == wait_s

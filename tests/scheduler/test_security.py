@@ -16,7 +16,8 @@ from headrace.core.errors import ConfigError, RequestError
 from headrace.core.requests import TokenRequest
 from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.access.keys import Key, KeyFile, digest
-from headrace.scheduler.transport.tls import client_context, server_credentials
+from headrace.scheduler.transport.grpcio import GrpcioChannel
+from headrace.scheduler.transport.tls import Certificates, client_context
 from headrace.scheduler.upstreams.triton.upstream import TritonUpstream
 from support.client import tensor_request, text_request
 from support.fake_triton import EchoLlm
@@ -92,7 +93,7 @@ async def test_limits_on_requests_and_tokens_are_divided_among_a_cluster(start):
 
 async def test_only_an_admin_key_changes_state_and_no_web_page_gets_in(rig, replica, start):
     keyed, keyless = await start(), await rig.serve([replica])
-    assert await statuses(keyed, "admin", path="/admin/reload") == [202]
+    assert await statuses(keyed, "admin", path="/admin/reload") == [200]
     assert await statuses(keyed, "plain", path="/admin/reload") == [403]
     assert await statuses(keyless, "admin", path="/admin/reload") == [403]
     for header in ({"Origin": "https://site.example"}, {"Host": "rebound.example:8000"}):
@@ -168,13 +169,13 @@ async def test_mutual_tls_on_both_sides(rig, tmp_path):
     }
     replica = await rig.replica(EchoLlm("small"))
     await replica.stop()
-    replica.credentials = server_credentials(ServerTls(**server))
+    replica.credentials = Certificates(ServerTls(**server)).for_grpc()
     await replica.start()
     model = {"source": SMALL, "pools": {"p": {"triton": [replica.option], "tls": files}}}
     gateway = await rig.configured(models={"small": model}, gateway={"tls": server})
 
     async def over_grpc(tls):
-        upstream = TritonUpstream(gateway.endpoints.grpc, tls)
+        upstream = TritonUpstream(GrpcioChannel(gateway.endpoints.grpc, tls))
         try:
             return await upstream.ready_versions()
         finally:

@@ -13,7 +13,7 @@ from tritonclient.grpc import service_pb2
 
 from headrace.core.config.gateway import GatewaySettings
 from headrace.core.errors import SetupError
-from headrace.scheduler.app.gateway import check_ports
+from headrace.scheduler.app.ports import check_ports
 from headrace.scheduler.upstreams.triton import wire
 from support.client import fetch, text_request
 from support.fake_triton import EchoLlm

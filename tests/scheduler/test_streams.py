@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from headrace.core.contracts.tensors import Tensor
-from headrace.scheduler.upstreams.triton import upstream as triton
+from headrace.scheduler.transport import grpcio
 from support.client import tensor_request, text_request
 from support.fake_triton import EchoLlm, Failure, Model
 from support.waiting import until
@@ -86,7 +86,7 @@ async def test_clients_deadline_reaches_the_replica(gateway, replicas):
 
 
 async def test_far_deadline_is_kept_by_the_gateway(rig, replicas, monkeypatch):
-    monkeypatch.setattr(triton, "_SENT_DEADLINE_S", 0)
+    monkeypatch.setattr(grpcio, "_SENT_DEADLINE_S", 0)
     gateway = await rig.serve(replicas[:1], gateway={"request_timeout_s": 0.1})
     replicas[0].models["small"].gate.clear()
     assert (await gateway.client.refusal(text_request("small", "hi")))[0] == "DEADLINE_EXCEEDED"
@@ -118,11 +118,11 @@ async def test_request_without_a_deadline_gets_the_gateways(rig, replicas):
     assert code == "DEADLINE_EXCEEDED"
 
 
-async def test_replicas_refusal_keeps_its_code_and_the_replica_stays_up(gateway, replicas):
+async def test_replicas_full_queue_is_a_lack_of_room_and_the_replica_stays_up(gateway, replicas):
     for replica in replicas:
-        replica.models["small"].failure = Failure("UNAVAILABLE", "the queue is full")
-    refusal = await gateway.client.refusal(text_request("small", "hi"))
-    assert refusal == ("UNAVAILABLE", "the queue is full")
+        replica.models["small"].failure = Failure("UNAVAILABLE", "Exceeds maximum queue size")
+    code, message = await gateway.client.refusal(text_request("small", "hi"))
+    assert (code, message) == ("RESOURCE_EXHAUSTED", "the replica is busy; retry in 1.0 s")
     assert all(replica["up"] for replica in (await gateway.status())["replicas"])
 
 

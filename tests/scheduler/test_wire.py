@@ -21,15 +21,24 @@ def streamed(tokens, *, padding=0, final=False, error=""):
 
 
 def test_short_cuts_read_what_a_full_parse_would():
-    source = Random(0)
+    source, matched = Random(0), 0
     for _ in range(300):
-        reader = wire.TokenReader()
+        pattern = wire.TokenPattern()
         for _ in range(12):
             tokens = source.choices([0, 1, 2, 1074, 70_000], k=source.choice([0, 1, 1, 1, 2]))
             final = source.random() < 0.1
             raw = streamed(tokens, padding=source.choice([0, 0, 1]), final=final)
-            assert reader.read(raw) == (tuple(tokens), final)
-            assert not wire.is_empty_final(raw)
+            response = wire.parse_streamed(raw)
+            assert (wire.read_tokens(response), wire.count_tokens(response)) == (
+                tuple(tokens),
+                len(tokens),
+            )
+            if pattern.matches(raw):
+                assert (pattern.read(raw), final) == (tuple(tokens), False)
+                matched += 1
+            else:
+                pattern.learn(raw, response)
             assert not wire.streamed_error(raw)
-    assert wire.is_empty_final(streamed(None, final=True))
+    assert matched > 500
+    assert wire.read_tokens(wire.parse_streamed(streamed(None, final=True))) is None
     assert wire.streamed_error(streamed([1], error="no")) == "no"

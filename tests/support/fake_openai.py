@@ -5,6 +5,9 @@ import json
 
 from aiohttp import web
 
+from headrace.core.config.pools import OpenAiServer
+from headrace.scheduler.fleet.specs import ReplicaSpec
+
 USAGE = {"prompt_tokens": 7, "completion_tokens": 2, "total_tokens": 9}
 
 
@@ -15,6 +18,14 @@ class FakeOpenAi:
         self.refusal = None
         """A status, headers and a message."""
         self.breaks = False
+        self.reply = None
+        """In place of the usual: a body, a list of events' data, or a function of the request that
+        gives one of these, a response, or None."""
+        self.models = 200, {"data": [{"id": "theirs"}]}
+        self.listings = 0
+        self.pause = None
+        """An event that a stream waits for after its first word."""
+        self.cancelled = 0
         self.gate = asyncio.Event()
         self.gate.set()
 
@@ -22,11 +33,15 @@ class FakeOpenAi:
     def pool(self):
         return {"openai": {"url": self.url, "model": "theirs"}}
 
+    @property
+    def spec(self):
+        return ReplicaSpec(self.url, OpenAiServer(url=self.url))
+
     async def start(self):
         app = web.Application()
         app.router.add_post("/v1/{path:.*}", self._answer)
         app.router.add_get("/v1/models", self._models)
-        self._runner = web.AppRunner(app, shutdown_timeout=0.1)
+        self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
@@ -36,33 +51,56 @@ class FakeOpenAi:
         await self._runner.cleanup()
 
     async def _models(self, _):
-        return web.json_response({"data": [{"id": "theirs"}]})
+        self.listings += 1
+        return web.json_response(self.models[1], status=self.models[0])
 
     async def _answer(self, request):
         self.requests.append((body := await request.json(), request.headers))
-        await self.gate.wait()
-        if self.refusal:
-            status, headers, message = self.refusal
-            return web.json_response(
-                {"error": {"message": message}}, status=status, headers=headers
-            )
+        try:
+            await self.gate.wait()
+            if self.refusal:
+                status, headers, message = self.refusal
+                return web.json_response(
+                    {"error": {"message": message}}, status=status, headers=headers
+                )
+            reply = self.reply(body, request.headers) if callable(self.reply) else self.reply
+            return await self._send(request, self._usual(request, body) if reply is None else reply)
+        except asyncio.CancelledError:
+            self.cancelled += 1
+            raise
+
+    def _usual(self, request, body):
         usage = {"usage": self.usage} if self.usage else {}
         if request.path.endswith("embeddings"):
-            return web.json_response({"data": [{"index": 0, "embedding": [0.5, 1]}]})
+            count = 1 if isinstance(body["input"], str) else len(body["input"])
+            return {"data": [{"index": at, "embedding": [0.5, 1]} for at in range(count)]} | usage
         if not body.get("stream"):
             choice = {"message": {"content": "Hello there"}, "finish_reason": "stop"}
-            return web.json_response({"choices": [choice], "novelty": 1} | usage)
+            return {"choices": [choice], "novelty": 1} | usage
+        events = [chunk(content=text) | {"novelty": 1} for text in ("Hello", " there")]
+        if not self.breaks:
+            events.append(chunk("stop"))
+            if usage and body.get("stream_options", {}).get("include_usage"):
+                events.append({"choices": []} | usage)
+        return events
+
+    async def _send(self, request, reply):
+        if isinstance(reply, web.Response):
+            return reply
+        if not isinstance(reply, list):
+            return web.Response(
+                body=reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            )
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        events = [
-            {"choices": [{"delta": {"content": text}}], "novelty": 1}
-            for text in ("Hello", " there")
-        ]
-        if not self.breaks:
-            events.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
-            events += [{"choices": []} | usage] * bool(
-                usage and body["stream_options"]["include_usage"]
-            )
-        for each in events:
-            await response.write(f": ping\r\n\r\ndata:{json.dumps(each)}\r\n\r\n".encode())
+        for index, each in enumerate(reply):
+            if index == 1 and self.pause:
+                await self.pause.wait()
+            data = each if isinstance(each, str) else json.dumps(each)
+            await response.write(f": ping\r\n\r\ndata:{data}\r\n\r\n".encode())
+            await asyncio.sleep(0.002)  # so that each is a read of its own
         return response
+
+
+def chunk(finish_reason=None, **delta):
+    return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}

@@ -11,11 +11,12 @@ from headrace.core.addresses import ReplicaAddress
 from headrace.core.contracts import encoders, tokens
 from headrace.core.contracts.model_config import declare
 from headrace.core.contracts.tensors import Inputs, Tensor, TensorSpec
+from headrace.scheduler.fleet.specs import ReplicaSpec
 from headrace.scheduler.upstreams.triton import wire
 
 
 class Failure(Exception):
-    """Raised by a model, to end its call with this status."""
+    """Raised by a model. As in Triton, a stream carries its words but not its code."""
 
     def __init__(self, code, message="it failed"):
         super().__init__(message)
@@ -27,6 +28,7 @@ class Call:
     raw: bytes
     request: object
     remaining_s: float | None
+    headers: dict
     responses: int = 0
     open: bool = True
     cancelled: bool = False
@@ -48,6 +50,8 @@ class Model:
         self.gate = asyncio.Event()
         self.gate.set()
         self.failure = None
+        self.garbage = None
+        """Bytes to send in place of each response."""
 
     async def respond(self, call):
         yield wire.read_inputs(call.request)
@@ -74,6 +78,8 @@ class EchoLlm(Model):
         for index, token in enumerate(answer):
             if index == self.pause_at:
                 await self.pause.wait()
+                if self.failure:
+                    raise self.failure
             yield tokens.write_tokens([token])
 
 
@@ -82,6 +88,15 @@ class CountingLlm(EchoLlm):
 
     def answer(self, prompt):
         return [1000 + 7 * (len(prompt) + index) for index in range(12)]
+
+
+class Embedder(Model):
+    """A text's embedding is its length, and 1."""
+
+    async def respond(self, call):
+        texts = encoders.read_texts(wire.read_inputs(call.request))
+        values = [value for text in texts for value in (len(text), 1)]
+        yield [Tensor("embedding", "FP32", (len(texts), 2), values)]
 
 
 class Classifier(Model):
@@ -109,6 +124,10 @@ class FakeTriton:
     @property
     def address(self):
         return ReplicaAddress(f"127.0.0.1:{self._grpc_port}", f"127.0.0.1:{self._metrics_port}")
+
+    @property
+    def spec(self):
+        return ReplicaSpec(self.address.grpc, self.address)
 
     @property
     def option(self):
@@ -195,25 +214,49 @@ class FakeTriton:
         return service_pb2.ModelStatisticsResponse(model_stats=[statistics])
 
     async def _infer(self, raw, context):
-        (response,) = [each async for each in self._responses(raw, context)]
-        return response.SerializeToString()
+        try:
+            (response,) = [each async for each in self._responses(raw, context)]
+        except Failure as failure:
+            await context.abort(failure.code, str(failure))
+        return self.models[response.model_name].garbage or response.SerializeToString()
 
     async def _stream(self, messages, context):
-        async for raw in messages:
-            responses = self._responses(raw, context)
-            try:
-                async for response in responses:
-                    await _write(context, response)
-            except asyncio.CancelledError as error:
-                await responses.athrow(error)
-            if wire.flag(wire.parse_request(raw), wire.WANTS_EMPTY_FINAL):
-                final = service_pb2.ModelInferResponse()
-                final.parameters[wire.FINAL_RESPONSE].bool_param = True
-                await _write(context, final)
+        """A stream's requests run at once."""
+        turn = asyncio.Lock()
+        async with asyncio.TaskGroup() as answers:
+            async for raw in messages:
+                answers.create_task(self._answer_on_stream(raw, context, turn))
+
+    async def _answer_on_stream(self, raw, context, turn):
+        request = wire.parse_request(raw)
+        model = self.models[request.model_name]
+        is_decoupled = model.config.model_transaction_policy.decoupled
+        bare = service_pb2.ModelInferResponse(model_name=request.model_name, id=request.id)
+
+        async def write(response, *, final, error=""):
+            message = service_pb2.ModelStreamInferResponse(
+                infer_response=response, error_message=error
+            )
+            message.infer_response.parameters[wire.FINAL_RESPONSE].bool_param = final
+            async with turn:
+                await context.write(model.garbage or message.SerializeToString())
+
+        responses = self._responses(raw, context)
+        try:
+            async for response in responses:
+                await write(response, final=not is_decoupled)
+        except Failure as failure:
+            await write(bare, final=True, error=str(failure))
+        except asyncio.CancelledError as error:
+            await responses.athrow(error)
+            raise
+        else:
+            if is_decoupled and wire.flag(request, wire.WANTS_EMPTY_FINAL):
+                await write(bare, final=True)
 
     async def _responses(self, raw, context):
         request = wire.parse_request(raw)
-        call = Call(raw, request, context.time_remaining())
+        call = Call(raw, request, context.time_remaining(), dict(context.invocation_metadata()))
         self.calls.append(call)
         model = self.models[request.model_name]
         try:
@@ -227,15 +270,8 @@ class FakeTriton:
                 wire.write_outputs(response, outputs)
                 call.responses += 1
                 yield response
-        except Failure as failure:
-            await context.abort(failure.code, str(failure))
         except asyncio.CancelledError:
             call.cancelled = True
             raise
         finally:
             call.open = False
-
-
-async def _write(context, response):
-    message = service_pb2.ModelStreamInferResponse(infer_response=response)
-    await context.write(message.SerializeToString())

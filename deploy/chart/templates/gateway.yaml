@@ -54,7 +54,7 @@ spec:
           {{- $ready := printf "httpGet: {port: http, path: /v2/health/ready, scheme: %s}" $scheme }}
           readinessProbe: { {{- if $isMutual }}tcpSocket: {port: http}{{ else }}{{ $ready }}{{ end }}, periodSeconds: 2}
           startupProbe: {tcpSocket: {port: http}, periodSeconds: 2, failureThreshold: 150}
-          livenessProbe: {httpGet: {port: metrics, path: /targets}, timeoutSeconds: 5, failureThreshold: 6}
+          livenessProbe: {httpGet: {port: metrics, path: /health}, timeoutSeconds: 5, failureThreshold: 6}
           lifecycle: {preStop: {exec: {command: [sleep, "{{ .Values.noticeSeconds }}"]}}}
           resources: {{ toJson .Values.gateway.resources }}
           {{- include "headrace.locked" . | nindent 10 }}

@@ -6,35 +6,46 @@ import socket
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from itertools import count
+from functools import partial
 
 from prometheus_client.core import Metric
 
 from headrace.core.addresses import host_port
-from headrace.core.errors import SetupError
+from headrace.core.errors import HeadraceError, SetupError
+from headrace.core.tasks import Tasks
+from headrace.scheduler.access.gate import Gate
+from headrace.scheduler.access.keys import KeyFile
 from headrace.scheduler.access.quotas import Quotas
-from headrace.scheduler.app.gateway import Endpoints, Gateway, listen
+from headrace.scheduler.app.gateway import Gateway
+from headrace.scheduler.app.ports import Endpoints, listen
 from headrace.scheduler.app.workers.link import (
     TICK_S,
-    Collected,
     Configure,
+    Keys,
     Link,
     Load,
     News,
     Place,
+    Question,
     ReplicaState,
+    Response,
 )
 from headrace.scheduler.fleet.fleet import Fleet
-from headrace.scheduler.frontends.http_apps import metrics_app, serving
-from headrace.scheduler.frontends.service import Setup
+from headrace.scheduler.fleet.specs import ReplicaSpec
+from headrace.scheduler.frontends.http_apps import metrics_app
+from headrace.scheduler.frontends.service import Reload
+from headrace.scheduler.pipeline.serve import Setup
 from headrace.scheduler.policy.load import Scrape
+from headrace.scheduler.transport.http_server import serving
 
 logger = logging.getLogger(__name__)
 
 _COLLECT_TIMEOUT_S = 2.0
+_CHANGE_TIMEOUT_S = 120.0
+_KEYS_TIMEOUT_S = 2.0
 _RESTART_PAUSE_S = 0.5
 _MAX_UNSENT_BYTES = 64 << 20
 _TICKS_BETWEEN_TOTALS = 10
@@ -46,13 +57,12 @@ class _Worker:
     link: Link
     load: Load = field(default_factory=Load)
     families: list[Metric] = field(default_factory=list)
-    collected: asyncio.Event = field(default_factory=asyncio.Event)
     replicas: list[ReplicaState] | None = None
 
 
 @asynccontextmanager
 async def run_workers(
-    setup: Setup, fleet: Fleet, reload: Callable[[], None]
+    setup: Setup, keys: KeyFile | None, fleet: Fleet, reload: Reload
 ) -> AsyncIterator[Gateway]:
     settings = setup.config.gateway
     async with AsyncExitStack() as running:
@@ -63,48 +73,64 @@ async def run_workers(
         addresses = (
             host_port(settings.host, port) for port in (*ports.values(), listener.getsockname()[1])
         )
-        hub = _Hub(setup, fleet, quotas, ports, Endpoints(*addresses), reload)
-        running.push_async_callback(hub.stop)
+        tasks = await running.enter_async_context(Tasks())
+        hub = _Hub(setup, keys, fleet, quotas, ports, Endpoints(*addresses), reload, tasks)
         await hub.start(settings.workers)
-        await running.enter_async_context(
-            serving(metrics_app(fleet, hub.collect), listener, settings.idle_timeout_s)
-        )
+        app = metrics_app(fleet, lambda: hub.gate, hub.collect)
+        await running.enter_async_context(serving(app, listener, settings.idle_timeout_s))
         yield hub
 
 
 class _Hub:
+    """Owns the worker processes."""
+
     def __init__(
         self,
         setup: Setup,
+        keys: KeyFile | None,
         fleet: Fleet,
         quotas: Quotas,
         ports: dict[str, int],
         endpoints: Endpoints,
-        reload: Callable[[], None],
+        reload: Reload,
+        tasks: Tasks,
     ) -> None:
         self.endpoints = endpoints
+        self.gate = Gate(setup.config, keys, quotas)
         self._setup = setup
+        self._keys = keys
         self._fleet = fleet
         self._quotas = quotas
         self._ports = ports
         self._reload = reload
+        self._tasks = tasks
         self._workers: list[_Worker] = []
         self._keepers: list[asyncio.Task[None]] = []
-        self._informing = asyncio.create_task(self._inform())
-        self._reports: dict[str, Scrape | None] = {}
+        self._scrapes: dict[str, Scrape | None] = {}
         self._of_the_dead: list[Metric] = []
+        self._ticks = 0
         self._draining = False
 
     async def start(self, workers: int) -> None:
+        self._tasks.every(TICK_S, "informing the workers", self._inform)
         firsts = [asyncio.get_running_loop().create_future() for _ in range(workers)]
-        self._keepers = [asyncio.create_task(self._keep(each)) for each in firsts]
+        self._keepers = [
+            self._tasks.keep("the keeper of a worker", partial(self._keep, each)) for each in firsts
+        ]
         if not all(await asyncio.gather(*firsts)):
             raise SetupError("a worker failed to start; its error is above")
 
-    async def configure(self, setup: Setup) -> None:
+    async def configure(self, setup: Setup, replicas: Sequence[ReplicaSpec]) -> None:
+        """A worker that does not follow in time is replaced by one that starts with the change."""
+        await self._fleet.change(replicas, setup.config, lambda: None)
         self._setup = setup
-        for worker in self._workers:
-            worker.link.send(self._configuration())
+        for worker in await self._ask_all(self._configuration(replicas), _CHANGE_TIMEOUT_S):
+            worker.process.kill()
+
+    async def set_keys(self, keys: KeyFile | None) -> None:
+        """One frozen worker must not hold up the next change of keys for the others."""
+        self._keys, self.gate = keys, Gate(self._setup.config, keys, self._quotas)
+        await self._ask_all(Keys(keys), _KEYS_TIMEOUT_S)
 
     async def drain(self) -> None:
         self._draining = True
@@ -112,22 +138,22 @@ class _Hub:
             worker.link.send("drain")
         await asyncio.wait(self._keepers)
 
-    async def stop(self) -> None:
-        for task in (tasks := [self._informing, *self._keepers]):
-            task.cancel()
-        await asyncio.wait(tasks)
-
     async def collect(self) -> list[Metric]:
-        """A worker that is slow to answer is counted as it last was."""
-        workers = list(self._workers)
-        for worker in workers:
-            worker.collected.clear()
-            worker.link.send("collect")
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_COLLECT_TIMEOUT_S):
-                for worker in workers:
-                    await worker.collected.wait()
+        """A worker that is slow to respond is counted as it last was."""
+        asked = {worker.link.ask("metrics"): worker for worker in self._workers}
+        if asked:
+            await asyncio.wait(asked, timeout=_COLLECT_TIMEOUT_S)
+        for response, worker in asked.items():
+            if not response.cancel() and response.result():
+                worker.families = response.result()
         return _summed([*self._of_the_dead, *(each for w in self._workers for each in w.families)])
+
+    async def _ask_all(self, subject: Configure | Keys, timeout_s: float) -> list[_Worker]:
+        """Gives those that have not responded in time."""
+        asked = {worker.link.ask(subject): worker for worker in self._workers}
+        if asked:
+            await asyncio.wait(asked, timeout=timeout_s)
+        return [worker for response, worker in asked.items() if response.cancel()]
 
     async def _keep(self, first: asyncio.Future[bool]) -> None:
         while not self._draining:
@@ -160,18 +186,26 @@ class _Hub:
             # Not the loop's own subprocesses: uvloop forks, which gRPC's threads do not survive.
             process = subprocess.Popen(command, pass_fds=descriptors)  # noqa: ASYNC220
         link = await Link.open(ours)
-        link.send(self._configuration())
+        link.send(self._configuration(()))
+        link.send(Keys(self._keys))
+        if self._draining:
+            link.send("drain")
         return _Worker(process, link)
 
     def _hear(self, worker: _Worker, message: object) -> None:
         if isinstance(message, Load):
             worker.load = message
             self._fleet.placed.update(message.newly_placed)
-        elif isinstance(message, Collected):
-            worker.families = message.families
-            worker.collected.set()
-        elif message == "reload":
-            self._reload()
+        elif isinstance(message, Question):
+            self._tasks.start("a worker's reload", self._reload_for(worker, message.number))
+
+    async def _reload_for(self, worker: _Worker, number: int) -> None:
+        try:
+            await self._reload()
+        except HeadraceError as error:
+            worker.link.send(Response(number, str(error)))
+        else:
+            worker.link.send(Response(number, None))
 
     def _bury(self, worker: _Worker) -> None:
         """Its leases go with it. What it had counted stays, or counters would run backwards."""
@@ -179,43 +213,37 @@ class _Hub:
         worker.link.close()
         worker.process.kill()
         worker.process.wait()
-        worker.collected.set()
         counted = [each for each in worker.families if each.type != "gauge"]
         self._of_the_dead = _summed([*self._of_the_dead, *counted])
 
-    def _configuration(self) -> Configure:
+    def _configuration(self, replicas: Sequence[ReplicaSpec]) -> Configure:
         config = self._setup.config
         config = config.model_copy(
             update={"gateway": config.gateway.model_copy(update=self._ports)}
         )
-        return Configure(config, self._setup.keys, self._setup.codecs.sources)
+        return Configure(config, self._setup.codecs.sources, list(replicas))
 
-    async def _inform(self) -> None:
-        for tick in count():
-            await asyncio.sleep(TICK_S)
-            replicas = self._fleet.replicas
-            total = sum((worker.load.requests for worker in self._workers), Counter[Place]())
-            ejected = set[Place]().union(*(worker.load.ejected for worker in self._workers))
-            prefill = sum((each.load.prefill_tokens for each in self._workers), Counter[str]())
-            self._fleet.set_siblings(total, prefill, ejected)
-            fresh = {
-                n: each.report
-                for n, each in replicas.items()
-                if each.report is not self._reports.get(n)
-            }
-            self._reports = {name: each.report for name, each in replicas.items()}
-            states = [
-                ReplicaState(each.spec, each.problem, each.draining, each.generation)
-                for each in replicas.values()
-            ]
-            placed = None if tick % _TICKS_BETWEEN_TOTALS else self._fleet.placed
-            for worker in self._workers:
-                others = total - worker.load.requests, prefill - worker.load.prefill_tokens
-                changed = states if states != worker.replicas else None
-                worker.link.send(News(*others, fresh, changed, self._fleet.expected, placed))
-                worker.replicas = states
-                if worker.link.unsent_bytes > _MAX_UNSENT_BYTES:  # it has hung
-                    worker.process.kill()
+    def _inform(self) -> None:
+        fleet, replicas = self._fleet, self._fleet.replicas
+        total = sum((worker.load.requests for worker in self._workers), Counter[Place]())
+        ejected = set[Place]().union(*(worker.load.ejected for worker in self._workers))
+        prefill = sum((each.load.prefill_tokens for each in self._workers), Counter[str]())
+        fleet.set_siblings(total, prefill, ejected)
+        told, self._scrapes = self._scrapes, {name: each.scraped for name, each in replicas.items()}
+        fresh = {name: each for name, each in self._scrapes.items() if each is not told.get(name)}
+        states = [
+            ReplicaState(each.spec, each.problem, each.draining, each.generation)
+            for each in replicas.values()
+        ]
+        self._ticks += 1
+        placed = None if self._ticks % _TICKS_BETWEEN_TOTALS else fleet.placed
+        for worker in self._workers:
+            others = total - worker.load.requests, prefill - worker.load.prefill_tokens
+            changed = states if states != worker.replicas else None
+            worker.link.send(News(*others, fresh, changed, fleet.expected, placed))
+            worker.replicas = states
+            if worker.link.unsent_bytes > _MAX_UNSENT_BYTES:  # it has hung
+                worker.process.kill()
 
 
 def _summed(families: Iterable[Metric]) -> list[Metric]:

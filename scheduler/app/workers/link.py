@@ -1,17 +1,16 @@
 """What the hub and a worker say to each other, over a socket pair that only they hold."""
 
 import asyncio
+import itertools
 import pickle
 import socket
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Self
-
-from prometheus_client.core import Metric
+from typing import Any, Literal, Self
 
 from headrace.core.config.schema import Config
 from headrace.scheduler.access.keys import KeyFile
-from headrace.scheduler.fleet.replica import ReplicaSpec
+from headrace.scheduler.fleet.specs import ReplicaSpec
 from headrace.scheduler.policy.load import Scrape
 
 TICK_S = 0.05
@@ -23,8 +22,27 @@ Place = tuple[str, str]
 @dataclass(slots=True)
 class Configure:
     config: Config
-    keys: KeyFile | None
     text_sources: tuple[Config, str | None]
+    replicas: list[ReplicaSpec]
+
+
+@dataclass(slots=True)
+class Keys:
+    keys: KeyFile | None
+
+
+@dataclass(slots=True)
+class Question:
+    """Either side may ask. The other sends a Response with the same number once it is done."""
+
+    number: int
+    subject: Configure | Keys | Literal["metrics", "reload"]
+
+
+@dataclass(slots=True)
+class Response:
+    number: int
+    value: Any
 
 
 @dataclass(slots=True)
@@ -42,7 +60,7 @@ class News:
     requests: Counter[Place]
     prefill_tokens: Counter[str]
     """Both are the other workers'."""
-    reports: dict[str, Scrape | None]
+    scrapes: dict[str, Scrape | None]
     replicas: list[ReplicaState] | None = None
     """Only when they have changed."""
     expected: Counter[str] = field(default_factory=Counter)
@@ -59,15 +77,14 @@ class Load:
     ejected: set[Place] = field(default_factory=set)
 
 
-@dataclass(slots=True)
-class Collected:
-    families: list[Metric]
-
-
 class Link:
+    """Owns one end of the pair, and the questions that await a response on it."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._numbers = itertools.count()
+        self._asked: dict[int, asyncio.Future[Any]] = {}
 
     @classmethod
     async def open(cls, end: socket.socket) -> Self:
@@ -82,13 +99,30 @@ class Link:
             data = pickle.dumps(message)
             self._writer.write(len(data).to_bytes(4) + data)
 
+    def ask(self, subject: Configure | Keys | Literal["metrics", "reload"]) -> asyncio.Future[Any]:
+        """The question is sent at once. Its response is None if the link closes first."""
+        number, response = next(self._numbers), asyncio.get_running_loop().create_future()
+        self._asked[number] = response
+        response.add_done_callback(lambda _: self._asked.pop(number))
+        self.send(Question(number, subject))
+        return response
+
     async def receive(self) -> Any:
-        """None once the other process has gone."""
+        """The next message that is not a response. None once the other process has gone."""
+        while isinstance(message := await self._read(), Response):
+            if (response := self._asked.get(message.number)) and not response.done():
+                response.set_result(message.value)
+        return message
+
+    def close(self) -> None:
+        self._writer.close()
+        for response in self._asked.values():
+            if not response.done():
+                response.set_result(None)
+
+    async def _read(self) -> Any:
         try:
             size = int.from_bytes(await self._reader.readexactly(4))
             return pickle.loads(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
-
-    def close(self) -> None:
-        self._writer.close()

@@ -1,6 +1,7 @@
 """One worker process. It ends when its hub does, however that ends."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -10,105 +11,137 @@ from typing import NoReturn
 
 import uvloop
 
+from headrace.core.errors import ConfigError
+from headrace.core.tasks import Tasks
+from headrace.scheduler.access.keys import KeyFile
 from headrace.scheduler.access.quotas import Quotas
-from headrace.scheduler.app.gateway import run_servers, spare_the_collector
+from headrace.scheduler.app.gateway import GatewayProcess, spare_the_collector
 from headrace.scheduler.app.workers.link import (
     TICK_S,
-    Collected,
     Configure,
+    Keys,
     Link,
     Load,
     News,
     Place,
+    Question,
     ReplicaState,
+    Response,
 )
 from headrace.scheduler.fleet.fleet import Fleet
-from headrace.scheduler.frontends.service import Service, Setup
-from headrace.scheduler.pipeline.catalog import Codecs
+from headrace.scheduler.pipeline.codecs import Codecs
+from headrace.scheduler.pipeline.serve import Setup
 from headrace.scheduler.telemetry.logs import log_to_stderr
+
+logger = logging.getLogger(__name__)
 
 
 class _Worker:
-    def __init__(self, link: Link, fleet: Fleet) -> None:
+    """Keeps one gateway process in step with the hub."""
+
+    def __init__(
+        self, link: Link, setup: Setup, keys: KeyFile | None, fleet: Fleet, quotas: Quotas
+    ) -> None:
         self._link = link
         self._fleet = fleet
+        self._process = GatewayProcess(setup, keys, fleet, quotas, self._reload)
+        self._tasks = Tasks()
         self._known: dict[str, ReplicaState] = {}
         self._told: Counter[Place] = Counter()
         self._changing = asyncio.Lock()
+        """It is fair, so configs and replicas change in the order in which the hub sent them."""
         self._stopping = asyncio.Event()
         self._has_fleet = asyncio.Event()
 
-    async def run(self, service: Service) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            chores = [
-                tasks.create_task(self._listen(service, tasks)),
-                tasks.create_task(self._report()),
-            ]
+    async def run(self) -> None:
+        async with self._tasks as tasks:
+            tasks.keep("listening to the hub", self._listen)
+            tasks.every(TICK_S, "reporting to the hub", self._tell)
             await self._has_fleet.wait()
-            async with run_servers(service, lambda: self._link.send("reload"), 0) as servers:
+            async with self._process.running(metrics_port=0):
                 spare_the_collector()
                 self._link.send("ready")
                 await self._stopping.wait()
-                await servers.drain()
-            for chore in chores:
-                chore.cancel()
+                await self._process.drain()
 
-    async def _listen(self, service: Service, tasks: asyncio.TaskGroup) -> NoReturn:
+    async def _reload(self) -> None:
+        if problem := await self._link.ask("reload"):
+            raise ConfigError(problem)
+
+    async def _listen(self) -> NoReturn:
         while (message := await self._link.receive()) is not None:
             if isinstance(message, News):
                 self._absorb(message)
-                if message.replicas is not None:
-                    tasks.create_task(self._follow(message.replicas))
-            elif isinstance(message, Configure):
-                setup = await asyncio.to_thread(_setup, message)
-                self._fleet.directory.configured = setup.config.pooled.keys()
-                service.configure(setup)
-                self._fleet.rebuild()
-            elif message == "collect":
-                self._link.send(Collected(list(service.metrics.collect())))
+            elif isinstance(message, Question):
+                self._tasks.start("an answer to the hub", self._answer(message))
             elif message == "drain":
                 self._stopping.set()
         os._exit(1)
 
+    async def _answer(self, question: Question) -> None:
+        value, subject = None, question.subject
+        if isinstance(subject, Keys):
+            await self._process.set_keys(subject.keys)
+        elif isinstance(subject, Configure):
+            if not await self._configure(subject):
+                return
+        else:
+            value = list(self._process.metrics.collect())
+        self._link.send(Response(question.number, value))
+
+    async def _configure(self, message: Configure) -> bool:
+        """A worker that cannot follow drains, and the one that replaces it has the new config."""
+        async with self._changing:
+            try:
+                setup = await asyncio.to_thread(_setup, message)
+                await self._process.configure(setup, message.replicas)
+            except Exception:
+                logger.exception("worker %d cannot take the new config, and leaves", os.getpid())
+                self._stopping.set()
+                return False
+        return True
+
     def _absorb(self, news: News) -> None:
         fleet = self._fleet
         fleet.set_siblings(news.requests, news.prefill_tokens)
-        for name, report in news.reports.items():
+        for name, scraped in news.scrapes.items():
             if replica := fleet.replicas.get(name):
-                replica.absorb(report)
+                replica.absorb(scraped)
         if news.placed is not None:
             self._tell()
             fleet.placed, self._told = news.placed, news.placed.copy()
         if news.expected != fleet.expected:
             fleet.expected = news.expected
             fleet.rebuild()
+        if news.replicas is not None:
+            self._follow_health(news.replicas)
+            self._tasks.start("a change of replicas", self._follow_members(news.replicas))
 
-    async def _follow(self, states: list[ReplicaState]) -> None:
-        fleet = self._fleet
-        for state in states:  # at once, however long the rest takes
-            if (
-                replica := fleet.replicas.get(state.spec.name)
-            ) and replica.spec.address == state.spec.address:
+    def _follow_health(self, states: list[ReplicaState]) -> None:
+        for state in states:
+            replica = self._fleet.replicas.get(state.spec.name)
+            if replica and replica.spec.address == state.spec.address:
                 known = self._known.get(state.spec.name, state)
-                replica.spec, replica.draining = state.spec, state.draining
+                replica.draining = state.draining
                 if state.problem and not known.problem:
                     replica.mark_down(state.problem)
                 if state.generation != known.generation:
                     replica.look_again()
         self._known = {state.spec.name: state for state in states}
-        fleet.rebuild()
-        async with self._changing:
-            wanted = {name: state.spec for name, state in self._known.items()}
-            await fleet.add(*(spec for name, spec in wanted.items() if not fleet.has(spec)))
-            self._has_fleet.set()
-        await asyncio.gather(
-            *(fleet.remove(name) for name in fleet.replicas.keys() - self._known.keys())
-        )
+        self._fleet.rebuild()
 
-    async def _report(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(TICK_S)
-            self._tell()
+    async def _follow_members(self, states: list[ReplicaState]) -> None:
+        fleet = self._fleet
+        async with self._changing:
+            if any(self._known.get(each.spec.name) is not each for each in states):
+                return  # newer states are next in line
+            try:
+                await fleet.add(*(each.spec for each in states if not fleet.has(each.spec)))
+            finally:
+                self._has_fleet.set()
+            for name in fleet.replicas.keys() - {each.spec.name for each in states}:
+                fleet.start_removing(name)
+            self._follow_health(list(self._known.values()))
 
     def _tell(self) -> None:
         loads = {
@@ -126,15 +159,15 @@ class _Worker:
 
 
 def _setup(message: Configure) -> Setup:
-    return Setup(message.config, Codecs.load(*message.text_sources), message.keys)
+    return Setup(message.config, Codecs.load(*message.text_sources))
 
 
 async def _main(link_descriptor: int, quotas_descriptor: int) -> None:
     link = await Link.open(socket.socket(fileno=link_descriptor))
-    setup = _setup(await link.receive())
+    setup, keys = _setup(await link.receive()), (await link.receive()).keys
     log_to_stderr(setup.config.gateway.log_format)
     async with Fleet(setup.config, leads=False) as fleet:
-        await _Worker(link, fleet).run(Service(setup, fleet, Quotas(quotas_descriptor)))
+        await _Worker(link, setup, keys, fleet, Quotas(quotas_descriptor)).run()
 
 
 if __name__ == "__main__":

@@ -1,34 +1,40 @@
-"""The OpenAI API."""
+"""The OpenAI API's routes."""
 
-import base64
-import struct
-import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from typing import Any
 
 from aiohttp import web
 
-from headrace.core.contracts.encoders import MAX_BATCH_SIZE
-from headrace.core.errors import InvalidRequest, quote
+from headrace.core.errors import InvalidRequest, RequestError, quote
 from headrace.core.names import CLASSIFIER
-from headrace.core.requests import Finish, TextEvent, TextRequest
-from headrace.scheduler.frontends.exchange import Handler, Json, event, read_json, send_events
+from headrace.scheduler.frontends.events import json_event, send_events
+from headrace.scheduler.frontends.exchange import Handler, Json, read_json, read_labels
 from headrace.scheduler.frontends.openai.requests import (
     Embedding,
     read_body,
     read_chat,
     read_completion,
 )
-from headrace.scheduler.frontends.service import Service, Visit
+from headrace.scheduler.frontends.openai.responses import TextShape, described, embeddings
+from headrace.scheduler.frontends.service import Service
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.pipeline.operations import openai as openai_relay
-from headrace.scheduler.pipeline.operations.text import CHARS_PER_TOKEN
-from headrace.scheduler.upstreams.openai.upstream import DONE
+from headrace.scheduler.pipeline.catalog import Catalog
+from headrace.scheduler.pipeline.operation import Operation
+from headrace.scheduler.pipeline.operations.encoding import EncodeOperation
+from headrace.scheduler.pipeline.operations.openai import OpenAiOperation
+from headrace.scheduler.pipeline.operations.text import TextOperation
+from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.transport import sse
+from headrace.scheduler.upstreams.openai.calls import DONE, EMBEDDINGS
+from headrace.scheduler.upstreams.openai.requests import COMPLETIONS, OpenAiRequest
+
+_DONE_EVENT = sse.event(DONE)
 
 
 class OpenAiApi:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._pipeline = service.pipeline
 
     def routes(self) -> dict[str, Handler]:
         return {
@@ -40,142 +46,81 @@ class OpenAiApi:
         }
 
     async def _models(self, _: web.Request, caller: Caller) -> web.Response:
-        catalog = self._service.catalog
-        usable = [
-            name
-            for name in catalog.names(caller.grant)
-            if catalog.takes_text(name) or self._embeds(name)
-        ]
-        return web.json_response({"object": "list", "data": list(map(_described, usable))})
+        catalog = self._pipeline.catalog
+        names = catalog.names(caller.grant)
+        usable = [name for name in names if catalog.takes_text(name) or _embeds(catalog, name)]
+        return web.json_response({"object": "list", "data": list(map(described, usable))})
 
     async def _model(self, request: web.Request, caller: Caller) -> web.Response:
-        self._service.catalog.require(name := request.match_info["name"], caller.grant)
-        return web.json_response(_described(name))
+        self._pipeline.catalog.require(name := request.match_info["name"], caller.grant)
+        return web.json_response(described(name))
 
     async def _post(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        body, path = await read_json(request), request.path.removeprefix("/v1/")
-        if not isinstance(name := body.get("model"), str):
-            raise InvalidRequest("model is required")
+        try:
+            read_labels(request, caller)
+            body = await read_json(request)
+            if not isinstance(name := body.get("model"), str):
+                raise InvalidRequest("model is required")
+        except RequestError as error:
+            self._pipeline.refuse("", caller, error)
+            raise
         if not caller.session:
             caller.session = str(body.get("user") or body.get("safety_identifier") or "")
-        if self._service.catalog.is_openai(name):
-            return await openai_relay.forward(self._service, request, path, body, caller)
-        if body.get("stream") is True and path != "embeddings":
-            return await send_events(request, caller, self._chunks(name, path, body, caller))
-        with Visit(self._service, name, caller):
-            if path == "embeddings":
-                return web.json_response(await self._embeddings(name, body, caller))
-            shape = _Shape(name, path, caller)
-            (answer,) = [
-                each
-                async for each in await self._generate(name, self._read(name, path, body), caller)
-            ]
-            return web.json_response(shape.whole(answer))
+        asked = OpenAiRequest(request.path.removeprefix("/v1/"), body)
+        posted = _Posted(self._pipeline, caller, asked, request.content.total_bytes)
+        if body.get("stream") is True:
+            return await send_events(self._service, request, caller, name, posted, _DONE_EVENT)
+        return posted.response(*await self._pipeline.whole(name, caller, posted.read))
 
-    async def _chunks(
-        self, name: str, path: str, body: Json, caller: Caller
-    ) -> AsyncGenerator[bytes, None]:
-        with Visit(self._service, name, caller):
-            asked, shape = self._read(name, path, body), _Shape(name, path, caller)
-            async with aclosing(await self._generate(name, asked, caller)) as events:
-                async for each in events:
-                    data = event(shape.chunk(each))
-                    if each.finish:
-                        if (body.get("stream_options") or {}).get("include_usage"):
-                            data += event(shape.usage_chunk(each.finish))
-                        last = data + event(DONE)
-                    else:
-                        yield data
-        yield last
 
-    def _read(self, name: str, path: str, body: Json) -> TextRequest:
-        if not self._service.catalog.takes_text(name):
+class _Posted:
+    """Reads a body into an operation, and writes that operation's pieces in OpenAI's shapes."""
+
+    __slots__ = ("_caller", "_encoding", "_pipeline", "_request", "_shape", "_size")
+
+    def __init__(
+        self, pipeline: Pipeline, caller: Caller, request: OpenAiRequest, size: int
+    ) -> None:
+        self._pipeline = pipeline
+        self._caller = caller
+        self._request = request
+        self._size = size
+
+    def read(self) -> Operation[Any]:
+        pipeline, caller, request = self._pipeline, self._caller, self._request
+        name, catalog = request.body["model"], pipeline.catalog
+        self._shape: TextShape | None = None
+        self._encoding: str | None = None
+        if catalog.is_openai(name):
+            return OpenAiOperation(pipeline, caller, request, self._size)
+        if request.path == EMBEDDINGS:
+            if not _embeds(catalog, name):
+                raise InvalidRequest(f"{quote(name)} is not an embedder")
+            given = read_body(Embedding, request.body)
+            self._encoding = given.encoding_format
+            return EncodeOperation(caller, name, given.texts)
+        if not catalog.takes_text(name):
             raise InvalidRequest(f"{quote(name)} is not an LLM whose tokenizer the gateway has")
-        return read_completion(body) if path == "completions" else read_chat(body)
+        asked = (read_completion if request.path == COMPLETIONS else read_chat)(request.body)
+        self._shape = TextShape(request, caller.request_id)
+        return TextOperation(pipeline, caller, catalog.route(name), asked, request)
 
-    async def _generate(
-        self, name: str, asked: TextRequest, caller: Caller
-    ) -> AsyncGenerator[TextEvent, None]:
-        dispatcher = self._service.dispatcher
-        return dispatcher.generate(await dispatcher.route(name, asked, caller), asked, caller)
+    def events(self, pieces: list[Any]) -> list[bytes]:
+        if self._shape is None:
+            return list(map(sse.event, pieces))
+        return [json_event(chunk) for piece in pieces for chunk in self._shape.chunks(piece)]
 
-    def _embeds(self, name: str) -> bool:
-        return name in self._service.catalog.encoders and name != CLASSIFIER
-
-    async def _embeddings(self, name: str, body: Json, caller: Caller) -> Json:
-        if not self._embeds(name):
-            raise InvalidRequest(f"{quote(name)} is not an embedder")
-        given = read_body(Embedding, body)
-        texts, data = given.texts, list[Json]()
-        for start in range(0, len(texts), MAX_BATCH_SIZE):
-            outputs = await self._service.dispatcher.encode(
-                name, texts[start : start + MAX_BATCH_SIZE], caller
-            )
-            values, width = outputs["embedding"].values, outputs["embedding"].shape[1]
-            for at in range(0, len(values), width):
-                vector: object = values[at : at + width]
-                if given.encoding_format == "base64":
-                    vector = base64.b64encode(
-                        struct.pack(f"<{width}f", *values[at : at + width])
-                    ).decode()
-                data.append({"object": "embedding", "index": len(data), "embedding": vector})
-        tokens = 1 + sum(map(len, texts)) // CHARS_PER_TOKEN
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens, "estimated": True}
-        return {"object": "list", "model": name, "data": data, "usage": usage}
+    def response(self, pieces: list[Any], outcome: Outcome) -> web.Response:
+        answer: Json
+        if self._shape:
+            answer = self._shape.whole(pieces[0])
+        elif self._encoding:
+            assert outcome.usage
+            answer = embeddings(self._request.body["model"], pieces, self._encoding, outcome.usage)
+        else:
+            return web.Response(body=pieces[0], content_type="application/json")
+        return web.json_response(answer)
 
 
-class _Shape:
-    """One answer, in the shape of a chat's or of a completion's."""
-
-    def __init__(self, model: str, path: str, caller: Caller) -> None:
-        self._chat = path != "completions"
-        prefix = "chatcmpl" if self._chat else "cmpl"
-        self._head = {
-            "id": f"{prefix}-{caller.request_id}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._role = {"role": "assistant"}
-
-    def whole(self, answer: TextEvent) -> Json:
-        assert answer.finish
-        said = {"message": self._role | {"content": answer.text}}
-        return self._wrapped("chat.completion", [self._choice(answer, said)]) | _usage(
-            answer.finish
-        )
-
-    def chunk(self, piece: TextEvent) -> Json:
-        said, self._role = {"delta": self._role | {"content": piece.text}}, {}
-        return self._wrapped("chat.completion.chunk", [self._choice(piece, said)])
-
-    def usage_chunk(self, finish: Finish) -> Json:
-        return self._wrapped("chat.completion.chunk", []) | _usage(finish)
-
-    def _choice(self, piece: TextEvent, said: Json) -> Json:
-        reason = piece.finish.reason if piece.finish else None
-        return {
-            "index": 0,
-            **(said if self._chat else {"text": piece.text}),
-            "logprobs": None,
-            "finish_reason": reason,
-        }
-
-    def _wrapped(self, kind: str, choices: list[Json]) -> Json:
-        return {
-            **self._head,
-            "object": kind if self._chat else "text_completion",
-            "choices": choices,
-        }
-
-
-def _usage(finish: Finish) -> Json:
-    usage = {
-        "prompt_tokens": finish.input_tokens,
-        "completion_tokens": finish.output_tokens,
-        "total_tokens": finish.input_tokens + finish.output_tokens,
-    }
-    return {"usage": usage | ({"estimated": True} if finish.estimated else {})}
-
-
-def _described(name: str) -> Json:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "headrace"}
+def _embeds(catalog: Catalog, name: str) -> bool:
+    return name in catalog.encoders and name != CLASSIFIER

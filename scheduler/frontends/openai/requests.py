@@ -15,6 +15,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 _COMPLETION_TOKENS = 16  # OpenAI's default there
 _MAX_EMBEDDED_TEXTS = 32 * MAX_BATCH_SIZE
+_PARAM_CHARS = 80
 _IGNORED = {
     "model",
     "user",
@@ -27,6 +28,7 @@ _IGNORED = {
 }
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),
+    "stream": (False,),
     "best_of": (1,),
     "logprobs": (False,),
     "top_logprobs": (0,),
@@ -137,9 +139,11 @@ def read_body(kind: type[Body], body: Json) -> Body:
         name = ".".join(
             str(each) for each in problem["loc"] if "[" not in str(each) and each != "str"
         )
-        if problem["type"] == "extra_forbidden":
-            raise InvalidRequest(f"{quote(name)} is not supported; leave it out") from None
-        raise InvalidRequest(f"{quote(name)}: {problem['msg']}") from None
+        is_unknown = problem["type"] == "extra_forbidden"
+        advice = " is not supported; leave it out" if is_unknown else f": {problem['msg']}"
+        refusal = InvalidRequest(quote(name) + advice)
+        refusal.param = name[:_PARAM_CHARS]
+        raise refusal from None
 
 
 def _request(given: _Generation, max_tokens: int | None, **fields: Any) -> TextRequest:

@@ -1,94 +1,131 @@
 """One client's ModelStreamInfer call, on which many requests run at once."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Callable
+from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from headrace.core.config.gateway import GatewaySettings
 from headrace.core.errors import Code, RequestError
-from headrace.scheduler.frontends.triton.inference import Inference, error_response
+from headrace.scheduler.frontends.service import Service
+from headrace.scheduler.frontends.triton.inference import Inference
+from headrace.scheduler.frontends.triton.responses import error_response
 from headrace.scheduler.pipeline.caller import Caller
+from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.pipeline.scope import RequestScope
+from headrace.scheduler.transport.outbox import Outbox
 from headrace.scheduler.upstreams.triton import wire
+from headrace.scheduler.upstreams.triton.wire import Message
+
+_LAST_WORD_S = 1.0  # for a client to end an idle stream itself, before a drain does
 
 
 class ClientStream:
-    """Each request is a task, and they take turns to write.
-
-    Memory is bounded by back-pressure. When the client stops reading, the tasks stop reading from
-    their replicas, and new requests are left unread.
-    """
+    """Owns the stream's open requests. A transport feeds it messages, and writes out its outbox."""
 
     def __init__(
-        self,
-        inference: Inference,
-        settings: GatewaySettings,
-        new_caller: Callable[[], Caller],
-        write: Callable[[bytes], Awaitable[None]],
-        *,
-        ends_on_error: bool,
+        self, service: Service, new_caller: Callable[[], Caller], *, ends_on_error: bool
     ) -> None:
-        self._inference = inference
+        """`new_caller` checks the key anew for each request, and raises if that fails."""
+        self.outbox = Outbox()
+        self._service = service
         self._new_caller = new_caller
-        self._write = write
         self._ends_on_error = ends_on_error
-        self._max_requests = settings.max_requests_per_stream
-        self._max_request_bytes = settings.max_message_mb << 20
-        self._turn = asyncio.Lock()
-        self._requests = 0
-        self._request_bytes = 0
+        self._open: set[_Request] = set()
+        self._open_bytes = 0
+        self._has_more = True
+        service.on_close.add(self._close_if_done)
 
-    async def run(self, messages: AsyncIterator[bytes]) -> None:
-        """Serve until the client has no more to ask, and all is answered."""
+    def received(self, raw: bytes) -> bool:
+        """Says whether the request is under way."""
+        pipeline, request = self._service.pipeline, service_pb2.ModelInferRequest()
         try:
-            async with asyncio.TaskGroup() as answers:
-                async for raw in messages:
-                    if (
-                        self._requests >= self._max_requests
-                        or self._request_bytes >= self._max_request_bytes
-                    ):
-                        await self._refuse(raw)
-                    else:
-                        self._requests += 1
-                        self._request_bytes += len(raw)
-                        answers.create_task(self._answer(raw, self._new_caller()))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-
-    async def _refuse(self, raw: bytes) -> None:
-        message = (
-            f"a stream may have {self._max_requests} requests open, of "
-            f"{self._max_request_bytes >> 20} MB in all; wait for some to end, or open another"
-        )
-        await self._fail(wire.parse_request(raw), RequestError(Code.RESOURCE_EXHAUSTED, message))
-
-    async def _answer(self, raw: bytes, caller: Caller) -> None:
-        request = service_pb2.ModelInferRequest()
+            caller = self._new_caller()
+        except RequestError as error:
+            self.outbox.close(error)
+            return False
         try:
             request = wire.parse_request(raw)
-            await self._relay(self._inference.stream(request, raw, caller), caller)
+            self._require_room()
         except RequestError as error:
-            await self._fail(request, error)
-        except TimeoutError:  # a write that was cut off leaves the stream unusable
-            raise RequestError(Code.DEADLINE_EXCEEDED, "the client stopped reading") from None
-        finally:
-            self._requests -= 1
-            self._request_bytes -= len(raw)
+            pipeline.refuse(request.model_name, caller, error)
+            self._fail(request, error)
+            return False
+        inference = Inference(pipeline, caller, request, raw, unary=False)
+        self._open.add(listener := _Request(self, inference, len(raw)))
+        self._open_bytes += len(raw)
+        scope = pipeline.serve(request.model_name, caller, inference.read, listener)
+        if scope.is_open:
+            listener.scope = scope
+            self.outbox.add_source(scope)
+        return scope.is_open
 
-    async def _relay(self, responses: AsyncGenerator[bytes, None], caller: Caller) -> None:
-        # Or a client that never reads again would hold its leases for ever.
-        async with asyncio.timeout(caller.deadline_s - time.monotonic() + 1), aclosing(responses):
-            async for response in responses:
-                await self._turn.acquire()  # for each token, `async with` costs twice as much
-                try:
-                    await self._write(response)
-                finally:
-                    self._turn.release()
+    def no_more(self) -> None:
+        self._has_more = False
+        self._close_if_done()
 
-    async def _fail(self, request: wire.Message, error: RequestError) -> None:
+    def cancel(self) -> None:
+        """The call has ended, in any way."""
+        self.outbox.close()
+        self._service.on_close.discard(self._close_if_done)
+        for each in list(self._open):
+            if each.scope:
+                each.scope.cancel()
+
+    def finish(self, request: "_Request", error: RequestError | None) -> None:
+        self._open.remove(request)
+        self._open_bytes -= request.size
+        if request.scope:
+            self.outbox.remove_source(request.scope)
+            request.scope = None
+        if error:
+            self._fail(request.inference.request, error)
+        self._close_if_done()
+
+    def _require_room(self) -> None:
+        if self._service.closed:
+            raise _shutting_down()
+        settings = self._service.pipeline.config.gateway
+        most, most_mb = settings.max_requests_per_stream, settings.max_message_mb
+        if len(self._open) >= most or self._open_bytes >= most_mb << 20:
+            raise RequestError(
+                Code.RESOURCE_EXHAUSTED,
+                f"a stream may have {most} requests open, of {most_mb} MB in all; "
+                "wait for some to end, or open another",
+            )
+
+    def _fail(self, request: Message, error: RequestError) -> None:
         if self._ends_on_error:
-            raise error
-        async with self._turn:
-            await self._write(error_response(request, error))
+            self.outbox.close(error)
+        else:
+            self.outbox.put([error_response(request, error)])
+
+    def _close_if_done(self) -> None:
+        if self._open:
+            return
+        if not self._has_more:
+            self.outbox.close()
+        elif self._service.closed:
+            asyncio.get_running_loop().call_later(_LAST_WORD_S, self.outbox.close, _shutting_down())
+
+
+class _Request:
+    """The listener of one request on the stream."""
+
+    __slots__ = ("_stream", "inference", "scope", "size")
+
+    def __init__(self, stream: ClientStream, inference: Inference, size: int) -> None:
+        self.inference = inference
+        self.size = size
+        self.scope: RequestScope[Any] | None = None
+        self._stream = stream
+
+    def send(self, pieces: list[Any]) -> None:
+        self._stream.outbox.put(self.inference.write(pieces))
+
+    def end(self, outcome: Outcome) -> None:
+        self._stream.finish(self, outcome.error)
+
+
+def _shutting_down() -> RequestError:
+    return RequestError(Code.UNAVAILABLE, "this gateway is shutting down")

@@ -5,12 +5,13 @@ import importlib.metadata
 
 from tritonclient.grpc import service_pb2
 
-from headrace.core.contracts import text
+from headrace.core.contracts import encoders, text
 from headrace.core.contracts.model_config import ModelConfig, declare, wire_datatype
 from headrace.core.errors import RequestError
-from headrace.scheduler.access.gate import Grant
+from headrace.scheduler.access.grants import Grant
 from headrace.scheduler.frontends.service import Service
-from headrace.scheduler.frontends.triton.inference import VERSION, check_version
+from headrace.scheduler.frontends.triton.inference import check_version
+from headrace.scheduler.frontends.triton.responses import VERSION
 from headrace.scheduler.telemetry.metrics import Metrics
 from headrace.scheduler.upstreams.triton.wire import Message
 
@@ -20,8 +21,8 @@ _EXTENSIONS = ("model_configuration", "model_repository", "parameters", "sequenc
 class Descriptions:
     def __init__(self, service: Service, grant: Grant | None) -> None:
         self._service = service
-        self._catalog = service.catalog
-        self._fleet = service.fleet
+        self._catalog = service.pipeline.catalog
+        self._fleet = service.pipeline.fleet
         self._grant = grant
 
     async def server_live(self, _: Message) -> Message:
@@ -52,18 +53,25 @@ class Descriptions:
         return index
 
     async def model_config(self, request: Message) -> Message:
-        if self._answers_for(request):
-            return service_pb2.ModelConfigResponse(config=_text_config(request.name))
-        host = self._fleet.hosts(request.name, request.version)[0]
-        response = service_pb2.ModelConfigResponse(config=host.config)
+        response = service_pb2.ModelConfigResponse(config=self.config_of(request))
         response.config.name = request.name
         return response
+
+    def config_of(self, request: Message) -> ModelConfig:
+        if self._answers_for(request):
+            return _text_config(request.name)
+        return self._fleet.hosts(request.name, request.version)[0].config
 
     async def model_metadata(self, request: Message) -> Message:
         if self._answers_for(request):
             return _metadata(_text_config(request.name))
         host = self._fleet.hosts(request.name, request.version)[0]
-        response = await host.triton.metadata(host.name, request.version)
+        if host.speaks_openai:
+            return _metadata(declare(request.name, encoders.INPUTS.values(), [encoders.EMBEDDING]))
+        try:
+            response = await host.triton.metadata(host.name, request.version)
+        except RequestError as error:  # its words may name the replica
+            raise RequestError(error.code, "the replica did not describe the model") from None
         response.name = request.name
         return response
 

@@ -1,8 +1,8 @@
-"""The gRPC server: Triton's service, standard health, and reflection."""
+"""The gRPC server, on grpcio: Triton's service, standard health, and reflection."""
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 import grpc
@@ -16,6 +16,7 @@ from headrace.scheduler.frontends.triton.client_stream import ClientStream
 from headrace.scheduler.frontends.triton.descriptions import Descriptions
 from headrace.scheduler.frontends.triton.inference import Inference
 from headrace.scheduler.pipeline.caller import Caller
+from headrace.scheduler.pipeline.crashes import as_request_error
 from headrace.scheduler.upstreams.triton import wire
 from headrace.scheduler.upstreams.triton.wire import Message
 
@@ -24,6 +25,8 @@ Query = Callable[[Descriptions, Message], Awaitable[Message]]
 
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 _REQUEST_ID = "x-request-id"
+_ERRORS_AS_STATUS = ("triton_grpc_error", "true")
+"""As in Triton, a stream with this header ends at its first error, with that error's code."""
 _MAX_PENDING_CALLS = 20_000
 _OPEN_METHODS = ("ServerLive", "ServerReady")
 _WATCH_PERIOD_S = 0.5
@@ -31,7 +34,7 @@ _STATUS_CHARS = 1500  # a status travels in a header, which clients cap at 8 KB
 
 
 def create_server(gateway: Service) -> grpc.aio.Server:
-    settings = gateway.config.gateway
+    settings = gateway.pipeline.config.gateway
     options = [
         ("grpc.max_receive_message_length", settings.max_message_mb << 20),
         ("grpc.max_connection_idle_ms", min(int(settings.idle_timeout_s * 1000), 2**31 - 1)),
@@ -74,7 +77,6 @@ class _InferenceService:
 
     def __init__(self, gateway: Service) -> None:
         self._gateway = gateway
-        self._inference = Inference(gateway)
 
     def handlers(self) -> dict[str, Any]:
         return {
@@ -83,29 +85,42 @@ class _InferenceService:
         }
 
     async def _infer(self, raw: bytes, context: Context) -> bytes:
-        headers = _headers(context)
+        headers, pipeline = _headers(context), self._gateway.pipeline
         try:
             caller = self._caller(context, headers, self._identify(context, headers))
-            return await self._inference.unary(wire.parse_request(raw), raw, caller)
+            try:
+                request = wire.parse_request(raw)
+            except RequestError as error:
+                pipeline.refuse("", caller, error)
+                raise
+            return await Inference(pipeline, caller, request, raw, unary=True).whole()
         except RequestError as error:
             await _abort(context, error)
 
-    async def _stream_infer(self, messages: AsyncIterator[bytes], context: Context) -> None:
+    async def _stream_infer(self, _: object, context: Context) -> None:
         headers, numbers = _headers(context), itertools.count(1)
         call_id = self._identify(context, headers)
-        stream = ClientStream(
-            self._inference,
-            self._gateway.config.gateway,
-            # The key is checked for each request, so that revoking it ends its streams too.
-            lambda: self._caller(context, headers, f"{call_id}/{next(numbers)}"),
-            context.write,
-            ends_on_error=wire.ERRORS_AS_STATUS in headers.items(),
-        )
         try:
             self._caller(context, headers, call_id)
-            await stream.run(messages)
         except RequestError as error:
             await _abort(context, error)
+        stream = ClientStream(
+            self._gateway,
+            lambda: self._caller(context, headers, f"{call_id}/{next(numbers)}"),
+            ends_on_error=_ERRORS_AS_STATUS in headers.items(),
+        )
+        outbox, room = stream.outbox, asyncio.Event()
+        reading = asyncio.create_task(_read_requests(context, stream, room))
+        try:
+            while messages := await outbox.take():
+                room.set()
+                for message in messages:
+                    await context.write(message)
+        finally:
+            reading.cancel()
+            stream.cancel()
+        if outbox.error:
+            await _abort(context, outbox.error)
 
     def _identify(self, context: Context, headers: dict[str, Any]) -> str:
         request_id = self._gateway.request_id(headers.get(_REQUEST_ID))
@@ -115,6 +130,18 @@ class _InferenceService:
     def _caller(self, context: Context, headers: dict[str, Any], request_id: str) -> Caller:
         key, traceparent = headers.get("authorization"), headers.get("traceparent")
         return self._gateway.caller(key, request_id, traceparent, context.time_remaining())
+
+
+async def _read_requests(context: Context, stream: ClientStream, room: asyncio.Event) -> None:
+    """A client that does not read its refusals is not read from, or they would pile up."""
+    try:
+        while not stream.outbox.is_closed and (raw := await context.read()) is not grpc.aio.EOF:
+            if not stream.received(raw) and stream.outbox.is_full:
+                room.clear()
+                await room.wait()
+    except Exception as error:
+        stream.outbox.close(as_request_error(error, "on a stream"))
+    stream.no_more()
 
 
 def _query_handlers(gateway: Service) -> dict[str, Any]:
@@ -142,7 +169,7 @@ def _query_handler(gateway: Service, query: Query | None, method: Any) -> Any:
         try:
             grant = None
             if method.name not in _OPEN_METHODS:
-                grant = gateway.gate.authenticate(_headers(context).get("authorization"))
+                grant = gateway.pipeline.gate.authenticate(_headers(context).get("authorization"))
             if query is None:
                 message = f"the gateway refuses {method.name}: clients may not manage its replicas"
                 raise RequestError(Code.UNIMPLEMENTED, message)
@@ -176,11 +203,13 @@ class _Health:
             await _abort(context, RequestError(Code.NOT_FOUND, "unknown service"))
         return response
 
-    async def _watch(self, request: Message, context: Context) -> NoReturn:
+    async def _watch(self, request: Message, context: Context) -> None:
         sent = None
         while True:
             if (response := self._status(request.service)) != sent:
                 await context.write(sent := response)
+            if self._gateway.closed:  # or the drain would wait for this call
+                return
             await asyncio.sleep(_WATCH_PERIOD_S)
 
     def _status(self, service: str) -> Message:

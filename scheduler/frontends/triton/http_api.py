@@ -1,8 +1,6 @@
 """Triton's HTTP routes for metadata and for `generate`, translated to its gRPC messages."""
 
 import struct
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Any
 
 from aiohttp import web
@@ -11,8 +9,9 @@ from tritonclient.grpc import service_pb2
 
 from headrace.core.contracts.model_config import wire_datatype
 from headrace.core.contracts.tensors import Tensor
-from headrace.core.errors import InvalidRequest, quote, suggest
-from headrace.scheduler.frontends.exchange import Handler, Json, event, read_json, send_events
+from headrace.core.errors import InvalidRequest, RequestError, quote, suggest
+from headrace.scheduler.frontends.events import json_event, send_events
+from headrace.scheduler.frontends.exchange import Handler, Json, read_json, read_labels
 from headrace.scheduler.frontends.service import Service
 from headrace.scheduler.frontends.triton.descriptions import Descriptions
 from headrace.scheduler.frontends.triton.inference import Inference
@@ -26,7 +25,6 @@ _PARAMETERS = ("tenant", "priority_class")
 class TritonApi:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._inference = Inference(service)
 
     def routes(self) -> dict[str, Handler]:
         routes: dict[str, Handler] = {"GET /v2": self._server}
@@ -56,27 +54,29 @@ class TritonApi:
         return web.Response(status=200 if answer.ready else 400)
 
     async def _generate(self, request: web.Request, caller: Caller) -> web.Response:
-        asked = await self._read(request, caller)
-        raw = await self._inference.unary(asked, asked.SerializeToString(), caller)
-        return web.json_response(_answer(wire.parse_response(raw)))
+        inference = await self._inference(request, caller, unary=True)
+        return web.json_response(_answer(wire.parse_response(await inference.whole())))
 
     async def _generate_stream(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        asked = await self._read(request, caller)
+        streamed = _Streamed(await self._inference(request, caller, unary=False))
+        return await send_events(
+            self._service, request, caller, request.match_info["name"], streamed
+        )
 
-        async def events() -> AsyncGenerator[bytes, None]:
-            async with aclosing(
-                self._inference.stream(asked, asked.SerializeToString(), caller)
-            ) as raws:
-                async for raw in raws:
-                    if (response := wire.parse_streamed(raw)).outputs:
-                        yield event(_answer(response))
-
-        return await send_events(request, caller, events())
+    async def _inference(self, request: web.Request, caller: Caller, *, unary: bool) -> Inference:
+        pipeline = self._service.pipeline
+        try:
+            read_labels(request, caller)
+            asked = await self._read(request, caller)
+        except RequestError as error:
+            pipeline.refuse(request.match_info["name"], caller, error)
+            raise
+        return Inference(pipeline, caller, asked, asked.SerializeToString(), unary=unary)
 
     async def _read(self, request: web.Request, caller: Caller) -> Message:
         """As in Triton, inputs may stand at the top or under `parameters`."""
         body, named = await read_json(request), _named(request)
-        config = (await Descriptions(self._service, caller.grant).model_config(named)).config
+        config = Descriptions(self._service, caller.grant).config_of(named)
         nested, request_id = body.pop("parameters", None) or {}, body.pop("id", "")
         if not isinstance(nested, dict) or not isinstance(request_id, str):
             raise InvalidRequest("parameters must be an object, and id a string")
@@ -90,6 +90,16 @@ class TritonApi:
         except UnicodeError:
             raise InvalidRequest("the request is not valid Unicode") from None
         return asked
+
+
+class _Streamed:
+    def __init__(self, inference: Inference) -> None:
+        self.read = inference.read
+        self._inference = inference
+
+    def events(self, pieces: list[Any]) -> list[bytes]:
+        responses = map(wire.parse_streamed, self._inference.write(pieces))
+        return [json_event(_answer(each)) for each in responses if each.outputs]
 
 
 def _named(request: web.Request) -> Message:

@@ -1,171 +1,155 @@
-"""Models that the gateway does not understand: balanced request by request, bytes untouched."""
-
-from __future__ import annotations  # or inner functions would build theirs for each request
+"""A request for a model that the gateway does not understand: balanced, and passed through."""
 
 import math
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from functools import partial
 from itertools import chain, repeat
 
-from headrace.core.config.schema import Config
-from headrace.core.contracts import tokens
-from headrace.core.errors import Code, InvalidRequest, RequestError
-from headrace.core.names import LLM_NAMES_PARAMETER
+from headrace.core.errors import Code, RequestError
+from headrace.core.requests import CHARS_PER_TOKEN
 from headrace.scheduler.fleet.replica import HostedModel
-from headrace.scheduler.pipeline.attempts import Relay
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.pipeline.operations.text import CHARS_PER_TOKEN
-from headrace.scheduler.placement.affinity import Sequences, sequence_key
-from headrace.scheduler.placement.pools import Placement
-from headrace.scheduler.policy.jobs import Job
-from headrace.scheduler.policy.objectives import Timing
-from headrace.scheduler.telemetry.metrics import Metrics
-from headrace.scheduler.upstreams.calls import Call
+from headrace.scheduler.pipeline.operation import Operation, Reader
+from headrace.scheduler.pipeline.operations import tenancy
+from headrace.scheduler.pipeline.operations.tensor_readers import (
+    Asked,
+    OnlyResponse,
+    Responses,
+    UnaryResponse,
+)
+from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.placement.queue import PoolQueue
+from headrace.scheduler.policy import needs
+from headrace.scheduler.transport.channel import Receiver, Stream
+from headrace.scheduler.upstreams.calls import Sink
 from headrace.scheduler.upstreams.triton import wire
+from headrace.scheduler.upstreams.triton.calls import InferCall, StreamCall
 from headrace.scheduler.upstreams.triton.wire import Message
 
 _MAX_WEIGHT_TOKENS = 1 << 20  # a shape is the client's claim, which the replica has yet to check
 
 
-class Passthrough:
+class TensorOperation(Operation[bytes]):
+    """Its pieces are serialized ModelStreamInferResponses, or one ModelInferResponse if `unary`."""
+
     def __init__(
-        self,
-        config: Callable[[], Config],
-        sequences: Sequences,
-        placement: Placement,
-        metrics: Metrics,
+        self, pipeline: Pipeline, caller: Caller, request: Message, raw: bytes, *, unary: bool
     ) -> None:
-        self._config = config
-        self._sequences = sequences
-        self._placement = placement
-        self._metrics = metrics
-        self._running: dict[tuple[str, str, str], HostedModel] = {}
-        """By tenant, model and request id, for TensorRT-LLM's `stop` requests to follow."""
-
-    async def infer(
-        self, request: Message, raw: bytes, caller: Caller, *, decoupled: bool
-    ) -> bytes:
-        if decoupled or (b"sequence_id" in raw and "sequence_id" in request.parameters):
-            return await self._only_response(request, raw, caller)
-
-        def start(host: HostedModel) -> Call[bytes]:
-            return host.triton.infer(_addressed(host, request, raw, caller), caller.deadline_s)
-
-        name, job = request.model_name, self._job(request, raw, caller)
-        with Relay(self._placement, name, job, start, version=request.model_version) as relay:
-            response = await relay.read()
-            await relay.read()
-        self._metrics.answered(name, Timing(streamed=False, total_s=caller.elapsed_s))
-        return response or b""
-
-    async def stream(
-        self, request: Message, raw: bytes, caller: Caller
-    ) -> AsyncGenerator[bytes, None]:
-        name, job = request.model_name, self._job(request, raw, caller)
-        running_as = (caller.tenant, name, request.id)
-        is_stop = b"stop" in raw and _is_stop(request)
-        stopped = self._running.get(running_as) if is_stop else None
-        if caller.salt and is_stop and not stopped:
-            raise RequestError(Code.NOT_FOUND, "none of this tenant's requests has that id")
-        followable = request.id and running_as not in self._running
-
-        def start(host: HostedModel) -> Call[bytes]:
-            if followable and host.takes_tokens:
-                self._running[running_as] = host
-            return host.triton.stream(_addressed(host, request, raw, caller), caller.deadline_s)
-
-        key, timing = sequence_key(request), Timing(job.streams)
-        turn: AbstractAsyncContextManager[HostedModel | None] = nullcontext(stopped)
-        if key:
-            job.session = key.hex()
-            line = self._placement.course(name, job, request.model_version).line
-            turn = self._sequences.turn(key, request, line)
-        try:
-            async with turn as on:
-                with Relay(
-                    self._placement, name, job, start, version=request.model_version, on=on
-                ) as relay:
-                    while (response := await relay.read()) is not None:
-                        if relay.call.tokens > timing.tokens:
-                            timing.record(1, caller.elapsed_s)
-                        yield response
-        finally:
-            caller.charge(timing.tokens if job.streams else 0)
-            if followable:
-                self._running.pop(running_as, None)
-        self._metrics.answered(name, timing)
-
-    async def _only_response(self, request: Message, raw: bytes, caller: Caller) -> bytes:
-        """Triton refuses ModelInfer on a model that may stream, even when it would answer once."""
-        answer, name = None, request.model_name
-        async with aclosing(self.stream(request, raw, caller)) as responses:
-            async for streamed in responses:
-                response = wire.parse_streamed(streamed)
-                if answer is not None and answer.outputs and response.outputs:
-                    raise InvalidRequest(f"{name} gave several responses; use ModelStreamInfer")
-                if answer is None or response.outputs:
-                    answer = response
-        if answer is None:
-            raise RequestError(Code.INTERNAL, f"{name} gave no response")
-        return bytes(answer.SerializeToString())
-
-    def _job(self, request: Message, raw: bytes, caller: Caller) -> Job:
-        """Objectives are for what looks like an LLM's request: one that limits its answer."""
         if b"shared_memory_region" in raw:
             _refuse_shared_memory(request)
-        job = caller.job(1, streams=False)
-        job.needs_tokens, answer_tokens = True, 0
-        for tensor, data in _with_data(request):
+        self.model = request.model_name
+        self._pipeline = pipeline
+        self._caller = caller
+        self._request = request
+        self._raw = raw
+        self._is_unary = unary
+        self._is_stop = False
+        self._describe()
+        self._sequence: bytes | None = None
+        if b"sequence_id" in raw and (given := tenancy.sequence_id(request)):
+            self._sequence = tenancy.digest(caller.tenant, self.model, given)
+            self.job.session = self._sequence.hex()
+        self._stop_key = (caller.tenant, self.model, request.id)
+        self._hosts: list[HostedModel] | None = None
+        """Where it is running, if a `stop` request may come looking for it."""
+        if request.id and not self._is_stop and self._stop_key not in pipeline.stoppable:
+            self._hosts = pipeline.stoppable[self._stop_key] = []
+
+    def only_host(self, queue: PoolQueue) -> HostedModel | None:
+        if self._sequence:
+            starts = wire.flag(self._request, "sequence_start")
+            return self._pipeline.affinity.host(self._sequence, queue, self.job, starts=starts)
+        return self._send_stop_around() if self._is_stop else None
+
+    @property
+    def can_repeat(self) -> bool:
+        return not self._was_stopped
+
+    def start(self, host: HostedModel, sink: Sink) -> Reader[bytes]:
+        if self._was_stopped:
+            raise RequestError(Code.CANCELLED, "the request was stopped")
+        if self._hosts is not None:
+            self._hosts.append(host)
+        request, caller = self._request, self._caller
+        sent = tenancy.addressed(request, self._raw, host, caller)
+        sent_id = tenancy.request_id(request, host, caller)
+        own_id = request.id if sent_id != request.id else None
+        if self._is_unary and not (host.streams or self._sequence):
+            call = InferCall(host.triton.channel, sent, caller.deadline_s, sink)
+            return UnaryResponse(call, self._asked, host, own_id)
+        # Triton refuses ModelInfer on a model that may stream, even when it would answer once.
+        kind = OnlyResponse if self._is_unary else Responses
+        open_stream = partial(self._open_stream, host, sent, sent_id)
+        return kind(StreamCall(sent, open_stream, sink), self._asked, host, own_id)
+
+    def close(self) -> None:
+        if self._hosts is not None and not self._was_stopped:
+            del self._pipeline.stoppable[self._stop_key]
+
+    @property
+    def _was_stopped(self) -> bool:
+        hosts = self._hosts
+        return hosts is not None and self._pipeline.stoppable.get(self._stop_key) is not hosts
+
+    def _describe(self) -> None:
+        """Objectives are for what looks like an LLM's request: one that limits its answer."""
+        request, wanted = self._request, needs.TENSORS
+        if version := request.model_version:
+            self._pipeline.fleet.hosts(self.model, version)  # it raises if none holds that version
+            wanted |= needs.version(version)
+        self.job = job = self._caller.job(1, wanted, streams=False)
+        self._asked = asked = Asked()
+        # A slice is far quicker to loop over than protobuf's own container.
+        contents = chain(request.raw_input_contents[:], repeat(b""))
+        for tensor, data in zip(request.inputs[:], contents, strict=False):
             if (name := tensor.name) == "input_ids":
                 job.prompt_tokens = min(max(1, math.prod(tensor.shape[:2])), _MAX_WEIGHT_TOKENS)
+                asked.has_token_ids = True
             elif name == "text_input":
                 size = len(data) or sum(map(len, tensor.contents.bytes_contents))
                 job.prompt_tokens = 1 + size // CHARS_PER_TOKEN
             elif name in ("stream", "streaming"):
-                job.streams = any(data or tensor.contents.bool_contents)
+                job.streams = asked.streams = _is_true(tensor, data)
             elif name in ("max_tokens", "request_output_len"):
-                job.objectives = self._config().objectives(request.model_name)
-                answer_tokens = int.from_bytes(data[:4], "little") or max(
-                    tensor.contents.int_contents, default=0
-                )
-        # We cannot count an answer that comes whole, so it is charged as the longest it may be.
-        caller.charge(job.prompt_tokens + (0 if job.streams else max(0, answer_tokens)))
-        return job
+                job.objectives = self._pipeline.config.objectives(self.model)
+                given = int.from_bytes(data[:4], "little", signed=True)
+                asked.max_tokens = max(0, given, *tensor.contents.int_contents[:1])
+                job.max_tokens = asked.max_tokens or job.max_tokens
+            elif name == "exclude_input_in_output":
+                asked.excludes_prompt = _is_true(tensor, data)
+            elif name == "stop":
+                self._is_stop = _is_true(tensor, data)
+        asked.prompt_tokens = job.prompt_tokens
+        self.expected_tokens = job.prompt_tokens + asked.max_tokens
 
+    def _open_stream(self, host: HostedModel, sent: bytes, sent_id: str, to: Receiver) -> Stream:
+        if self._sequence is None:
+            return host.triton.channel.stream(wire.STREAM_INFER, sent, self._caller.deadline_s, to)
+        wants_final = wire.flag(self._request, wire.WANTS_EMPTY_FINAL)
+        sequence = host.triton.sequence(self._sequence, decoupled=host.streams)
+        return sequence.send(sent, sent_id, wants_final, to)
 
-def _with_data(request: Message) -> Iterator[tuple[Message, bytes]]:
-    """Each input, and its raw data if it has any. A slice is far quicker to loop over."""
-    return zip(request.inputs[:], chain(request.raw_input_contents[:], repeat(b"")), strict=False)
+    def _send_stop_around(self) -> HostedModel | None:
+        """A `stop` goes where its request is running, and gives the replica that is to answer it.
 
-
-def _addressed(host: HostedModel, request: Message, raw: bytes, caller: Caller) -> bytes:
-    """With the pool's own name for the model, and the tenant's salt.
-
-    Protobuf joins two messages that are sent as one, and keeps a field's last value.
-    """
-    if host.name == request.model_name and not caller.salt:
-        return raw
-    if caller.salt and LLM_NAMES_PARAMETER in host.config.parameters:
-        raise RequestError(
-            Code.PERMISSION_DENIED, f"{host.name} cannot keep tenants apart; name an intent"
+        If this process does not know the request, another may have sent it to any replica.
+        """
+        known = self._pipeline.stoppable.pop(self._stop_key, None)
+        holders = (
+            self._pipeline.fleet.directory.last_seen.get(self.model, []) if known is None else known
         )
-    salted = bool(caller.salt and host.takes_salt)
-    if salted and any(tensor.name == "cache_salt" for tensor in request.inputs):
-        raise InvalidRequest("cache_salt is set by the gateway; leave it out")
-    extra = wire.new_request(
-        host.name, [tokens.INPUTS["cache_salt"].of(caller.salt.encode())] * salted
-    )
-    if salted and not request.raw_input_contents:
-        del extra.raw_input_contents[:]
-        extra.inputs[0].contents.bytes_contents.append(caller.salt.encode())
-    return raw + bytes(extra.SerializeToString())
+        hosts = [
+            each
+            for each in holders
+            if each.replica.up and self.job.needs <= each.load.offers and each.takes_stop
+        ]
+        for host in hosts[:-1]:
+            sent = tenancy.addressed(self._request, self._raw, host, self._caller)
+            host.triton.notify(sent, self._caller.deadline_s)
+        return hosts[-1] if hosts else None
 
 
-def _is_stop(request: Message) -> bool:
-    return any(
-        tensor.name == "stop" and any(data or tensor.contents.bool_contents)
-        for tensor, data in _with_data(request)
-    )
+def _is_true(tensor: Message, data: bytes) -> bool:
+    return any(data or tensor.contents.bool_contents)
 
 
 def _refuse_shared_memory(request: Message) -> None:

@@ -1,107 +1,160 @@
-"""One text request's answer, from whichever kind of replica takes it, and across a break."""
+"""A text request, to an engine that takes token ids or to an OpenAI-compatible server."""
 
-import time
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Coroutine
 from dataclasses import replace
+from typing import Any
 
-from headrace.core.config.schema import Intent
-from headrace.core.requests import TextEvent, TextRequest
+from headrace.core.errors import Code, RequestError
+from headrace.core.intents import Route
+from headrace.core.requests import CHARS_PER_TOKEN, TextEvent, TextRequest, TokenRequest
 from headrace.core.text.completion import Completion
 from headrace.scheduler.fleet.replica import HostedModel
+from headrace.scheduler.pipeline.caller import Caller
+from headrace.scheduler.pipeline.operation import OPEN_ENDED_TOKENS, Operation, Reader
+from headrace.scheduler.pipeline.operations import tenancy
+from headrace.scheduler.pipeline.operations.encoding import classify
+from headrace.scheduler.pipeline.operations.text_readers import OpenAiTextReader, TokenReader
+from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.policy import needs
 from headrace.scheduler.policy.jobs import Job, prefix_hashes
-from headrace.scheduler.upstreams.calls import Call
-from headrace.scheduler.upstreams.openai.requests import OpenAiTextCall
+from headrace.scheduler.upstreams.calls import Sink
+from headrace.scheduler.upstreams.openai.calls import OpenAiCall
+from headrace.scheduler.upstreams.openai.requests import OpenAiRequest, as_asked, translated
+from headrace.scheduler.upstreams.triton.calls import TokenCall
 
-CHARS_PER_TOKEN = 4
-"""For weighing a text that the gateway does not tokenize."""
-
-Piece = Sequence[int] | str
+_INLINE_CHARS = 2000  # about a millisecond's tokenizing; anything longer goes to a thread
 
 
-class Answer:
+class TextOperation(Operation[TextEvent]):
     def __init__(
         self,
+        pipeline: Pipeline,
+        caller: Caller,
+        route: Route | None,
         request: TextRequest,
-        intent: Intent | None,
-        completion: Completion | None,
-        job: Job,
-        salt: str,
+        original: OpenAiRequest | None = None,
     ) -> None:
-        """There is no `completion` for a model that only OpenAI-compatible servers serve."""
+        """With no `route`, the classifier chooses. `original` is what an OpenAI client sent."""
+        self.route = route or pipeline.catalog.route_intent(None)
+        self.chars = request.chars
+        self._classifies = route is None
+        self._pipeline = pipeline
+        self._caller = caller
         self._request = request
-        self._intent = intent
-        self._completion = completion
-        self._job = job
-        self._salt = salt
-        self._tokens: list[int] = []
-        self._texts = [request.text] if request.echo else []
-        self._chars = 0
+        self._original = original
+        self._completion: Completion | None = None
+        """None for a model that only OpenAI-compatible servers serve."""
+        self._has_used_completion = False
+        self._broken: TokenReader | None = None
 
-    @property
-    def output_tokens(self) -> int:
-        return len(self._tokens) or -(-self._chars // CHARS_PER_TOKEN)
+    def prepare(self) -> Coroutine[Any, Any, None] | None:
+        if self._classifies or self._is_long():
+            return self._prepare_slowly()
+        self._describe(self._tokenize())
+        return None
 
-    @property
-    def cut_short(self) -> bool:
-        return bool(self._completion and self._completion.cut_short)
+    def start(self, host: HostedModel, sink: Sink) -> Reader[TextEvent]:
+        if host.speaks_openai:
+            return self._start_in_text(host, sink)
+        completion, made = self._completion_to_feed()
+        asked = _rest_of(completion.token_request, made)
+        if not host.streams:
+            asked = replace(asked, stream=False)
+        if self._caller.salt and host.takes_salt:
+            asked = replace(asked, cache_salt=self._caller.salt)
+        channel, limit = host.triton.channel, completion.codec.id_limit
+        call = TokenCall(channel, host.name, asked, self._caller.deadline_s, sink, limit)
+        return TokenReader(call, completion, self._broken)
 
-    def start(self, host: HostedModel) -> Call[Piece]:
-        deadline_s = self._job.deadline_s
-        if host.speaks_openai or self._completion is None:
-            return OpenAiTextCall(host.openai, host.name, self._request, self._intent, deadline_s)
-        asked = self._completion.token_request
-        if made := len(self._tokens):
-            asked = replace(
-                asked,
-                prompt=asked.prompt + self._tokens,
-                max_tokens=max(1, asked.max_tokens - made),
-                min_tokens=max(0, asked.min_tokens - made),
-                # The same seed would repeat the draws that began the answer.
-                sampling=replace(asked.sampling, seed=(asked.sampling.seed + made) % 2**64),
-            )
-        if not host.streams or (self._salt and host.takes_salt):
-            asked = replace(
-                asked, stream=asked.stream and host.streams, cache_salt=self._salt * host.takes_salt
-            )
-        return host.triton.tokens(host.name, asked, deadline_s)
-
-    def take(self, piece: Piece) -> TextEvent | None:
-        """Give what the client should be sent now, if anything."""
-        if not isinstance(piece, str):
-            assert self._completion
-            self._tokens += piece
-            return self._completion.feed(piece)
-        self._chars += len(piece)
-        self._texts.append(piece)
-        return TextEvent(self._unsent()) if self._request.stream else None
-
-    def finish(self, call: Call[Piece]) -> TextEvent:
-        if isinstance(call, OpenAiTextCall):
-            return call.finish(self._unsent(), self._job.prompt_tokens, self.output_tokens)
-        assert self._completion
-        return self._completion.finish()
-
-    def resume(self) -> Job | None:
+    def resume(self, broken: Reader[TextEvent], job: Job) -> Job | None:
         """An engine would take the tokens so far for prompt, which these settings treat apart."""
-        if self._completion is None or not self._tokens:
+        if not isinstance(broken, TokenReader):
             return None
-        asked = self._completion.token_request
-        sampling = asked.sampling
-        if (
-            sampling.presence_penalty
-            or sampling.frequency_penalty
-            or any(len(each) > 1 for each in asked.banned_sequences)
-        ):
+        asked = broken.completion.token_request
+        has_penalty = asked.sampling.presence_penalty or asked.sampling.frequency_penalty
+        if has_penalty or any(len(each) > 1 for each in asked.banned_sequences):
             return None
-        prompt = asked.prompt + self._tokens
+        self._broken, prompt = broken, asked.prompt + broken.tokens
         return replace(
-            self._job,
-            arrived_s=time.monotonic(),
+            job,
             prompt_tokens=len(prompt),
-            prefix=prefix_hashes(prompt, self._salt),
-            needs_tokens=True,
+            prefix=prefix_hashes(prompt, self._caller.salt),
+            needs=job.needs | needs.TOKEN_IDS,
         )
 
-    def _unsent(self) -> str:
-        text, self._texts = "".join(self._texts), []
-        return text
+    def copy_for(self, caller: Caller) -> "TextOperation":
+        return TextOperation(self._pipeline, caller, self.route, self._request, self._original)
+
+    def _is_long(self) -> bool:
+        return self.chars + sum(map(len, self._request.bad_words)) > _INLINE_CHARS
+
+    async def _prepare_slowly(self) -> None:
+        if self._classifies:
+            intent = await classify(self._pipeline, self._caller, self._request.text)
+            self.route = self._pipeline.catalog.route_intent(intent)
+        self._describe(
+            await asyncio.to_thread(self._tokenize) if self._is_long() else self._tokenize()
+        )
+
+    def _tokenize(self) -> Completion | None:
+        codec = self._pipeline.catalog.codec(self.route.model)
+        return Completion(codec, self._request, self.route.intent) if codec else None
+
+    def _describe(self, completion: Completion | None) -> None:
+        route, request, caller = self.route, self._request, self._caller
+        limit = request.max_tokens or (route.intent and route.intent.max_tokens)
+        if completion:
+            asked = completion.token_request
+            # What no vendor can honour must not be sent to one while a pool of ours could answer.
+            is_ours_alone = request.bad_words or request.end_id is not None
+            wanted = needs.TOKEN_IDS if is_ours_alone else needs.TEXT
+            job = caller.job(len(asked.prompt), wanted, streams=asked.stream)
+            job.max_tokens, job.prefix = asked.max_tokens, prefix_hashes(asked.prompt, caller.salt)
+        else:
+            job = caller.job(1 + self.chars // CHARS_PER_TOKEN, needs.TEXT, streams=request.stream)
+            job.max_tokens = limit or job.max_tokens
+        job.objectives = self._pipeline.config.objectives(route.model, route.intent)
+        if route.intent and route.intent_name:
+            job.kind, job.priority = route.intent_name, caller.priority or route.intent.priority
+        self.model, self.intent, self.job = route.model, route.intent_name, job
+        self.expected_tokens = job.prompt_tokens + min(job.max_tokens, limit or OPEN_ENDED_TOKENS)
+        self._completion = completion
+
+    def _completion_to_feed(self) -> tuple[Completion, list[int]]:
+        """With the tokens that it has had. A reload may have brought another tokenizer."""
+        codec, known = self._pipeline.catalog.codec(self.model), self._completion
+        is_current = codec and known and (known.codec is codec or known.codec.is_like(codec))
+        if self._broken and is_current:
+            return self._broken.completion, self._broken.tokens
+        if self._broken or codec is None:
+            raise RequestError(Code.UNAVAILABLE, f"{self.model} changed while it was answering")
+        if known is None or not is_current:
+            known = self._completion = Completion(codec, self._request, self.route.intent)
+        elif self._has_used_completion:
+            known = known.afresh()
+        self._has_used_completion = True
+        return known, []
+
+    def _start_in_text(self, host: HostedModel, sink: Sink) -> OpenAiTextReader:
+        request, intent = self._request, self.route.intent
+        if self._original:
+            asked = as_asked(self._original, request, intent)
+        else:
+            asked = translated(request, intent)
+        body = tenancy.openai_body(asked.body, self._caller) | {"model": host.name}
+        call = OpenAiCall(host.openai, asked.path, body, sink)
+        return OpenAiTextReader(call, request, self.job.prompt_tokens)
+
+
+def _rest_of(asked: TokenRequest, made: list[int]) -> TokenRequest:
+    if not made:
+        return asked
+    return replace(
+        asked,
+        prompt=asked.prompt + made,
+        max_tokens=asked.max_tokens - len(made),
+        min_tokens=max(0, asked.min_tokens - len(made)),
+        # The same seed would repeat the draws that began the answer.
+        sampling=replace(asked.sampling, seed=(asked.sampling.seed + len(made)) % 2**64),
+    )

@@ -19,8 +19,8 @@ Message = Any  # Triton's generated classes ship no types
 SERVICE = "inference.GRPCInferenceService"
 FINAL_RESPONSE = "triton_final_response"
 WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
-ERRORS_AS_STATUS = ("triton_grpc_error", "true")
-"""A call with this header ends at its first error, with a status code and not just a message."""
+INFER = f"/{SERVICE}/ModelInfer"
+STREAM_INFER = f"/{SERVICE}/ModelStreamInfer"
 
 # For each type, its struct code and the field that holds it when it is not sent raw.
 _FORMATS = {
@@ -40,9 +40,8 @@ _FORMATS = {
 }
 _LENGTH = struct.Struct("<I")
 _TOKEN = struct.Struct("<i")
-# As protobuf writes them: error_message, a true final flag, and an entry of raw_output_contents.
+# As protobuf writes them: error_message, and an entry of raw_output_contents.
 _ERROR_TAG = b"\x0a"
-_IS_FINAL = FINAL_RESPONSE.encode() + b"\x12\x02\x08\x01"
 _FOUR_RAW_BYTES = b"\x32\x04"
 _MAX_INPUT_VALUES = 4096
 _MAX_INPUTS = 64
@@ -60,6 +59,10 @@ def parse_response(raw: bytes) -> Message:
     return service_pb2.ModelInferResponse.FromString(raw)
 
 
+def parse_stream_message(raw: bytes) -> Message:
+    return service_pb2.ModelStreamInferResponse.FromString(raw)
+
+
 def parse_streamed(raw: bytes) -> Message:
     return service_pb2.ModelStreamInferResponse.FromString(raw).infer_response
 
@@ -71,11 +74,7 @@ def streamed_error(raw: bytes) -> str:
     return ""
 
 
-def is_empty_final(raw: bytes) -> bool:
-    return _IS_FINAL in raw and not parse_streamed(raw).outputs
-
-
-class TokenReader:
+class TokenPattern:
     """A stream's responses mostly differ only in one token's bytes, which then need no parsing."""
 
     __slots__ = ("_after", "_before", "_size")
@@ -84,18 +83,22 @@ class TokenReader:
         self._before = self._after = b""
         self._size = -1
 
-    def read(self, raw: bytes) -> tuple[Sequence[int], bool]:
-        """A streamed response's tokens, and whether it is the final one."""
-        if len(raw) == self._size and raw.startswith(self._before) and raw.endswith(self._after):
-            return _TOKEN.unpack_from(raw, len(self._before)), False
-        response = parse_streamed(raw)
-        tokens, is_final = read_tokens(response), flag(response, FINAL_RESPONSE)
-        if len(tokens) == 1 and not is_final and max(map(len, response.raw_output_contents)) == 4:
-            parts = raw.split(_FOUR_RAW_BYTES + _TOKEN.pack(*tokens))
+    def learn(self, raw: bytes, response: Message) -> None:
+        """From a streamed response, if it has just one token and is not the final one."""
+        outputs = _raw_outputs(response)
+        token = outputs["output_ids"]
+        is_plain = len(token) == 4 == max(map(len, outputs.values()))
+        if is_plain and count_tokens(response) == 1 and not flag(response, FINAL_RESPONSE):
+            parts = raw.split(_FOUR_RAW_BYTES + token)
             if len(parts) == 2:  # or another tensor has the same value, and either may be it
                 self._before, self._after = parts[0] + _FOUR_RAW_BYTES, parts[1]
                 self._size = len(raw)
-        return tokens, is_final
+
+    def matches(self, raw: bytes) -> bool:
+        return len(raw) == self._size and raw.startswith(self._before) and raw.endswith(self._after)
+
+    def read(self, raw: bytes) -> tuple[int, ...]:
+        return _TOKEN.unpack_from(raw, len(self._before))
 
 
 def read_inputs(request: Message, max_values: int = _MAX_INPUT_VALUES) -> list[Tensor]:
@@ -110,20 +113,30 @@ def read_outputs(response: Message) -> dict[str, Tensor]:
     return {tensor.name: tensor for tensor in tensors}
 
 
-def read_tokens(response: Message) -> Sequence[int]:
-    """Of the token contract, less any padding."""
-    found = dict(
-        zip(
-            [each.name for each in response.outputs[:]],
-            response.raw_output_contents[:],
-            strict=False,
-        )
-    )
-    if "output_ids" not in found:
-        return ()
-    return struct.unpack_from(
-        f"<{_LENGTH.unpack_from(found['sequence_length'])[0]}i", found["output_ids"]
-    )
+def read_tokens(response: Message) -> tuple[int, ...] | None:
+    """Of the token contract, less any padding. None if the response has no `output_ids`."""
+    if "output_ids" not in (found := _raw_outputs(response)):
+        return None
+    (length,) = _LENGTH.unpack_from(found["sequence_length"])
+    return struct.unpack_from(f"<{length}i", found["output_ids"])
+
+
+def count_tokens(response: Message) -> int | None:
+    """In all of its beams. None if the response has no `output_ids`."""
+    if "output_ids" not in (found := _raw_outputs(response)):
+        return None
+    room = len(found["output_ids"]) // _TOKEN.size
+    lengths = found.get("sequence_length", b"")
+    if not lengths or len(lengths) % _LENGTH.size:
+        return room
+    return min(room, sum(length for (length,) in _LENGTH.iter_unpack(lengths)))
+
+
+def raw_output(response: Message, name: str) -> bytes | None:
+    for index, output in enumerate(response.outputs[: len(response.raw_output_contents)]):
+        if output.name == name:
+            return bytes(response.raw_output_contents[index])
+    return None
 
 
 def new_request(model: str, tensors: Iterable[Tensor], outputs: Iterable[str] = ()) -> Message:
@@ -149,6 +162,14 @@ def flag(message: Message, name: str) -> bool:
 
 def string(message: Message, name: str) -> str:
     return str(message.parameters[name].string_param) if name in message.parameters else ""
+
+
+def _raw_outputs(response: Message) -> dict[str, bytes]:
+    """Empty unless it has token ids, since other models' outputs may be large to copy."""
+    names = [each.name for each in response.outputs[:]]
+    if "output_ids" not in names:
+        return {}
+    return dict(zip(names, response.raw_output_contents[:], strict=False))
 
 
 def _write(tensors: Iterable[Tensor], headers: Message, contents: Message) -> None:

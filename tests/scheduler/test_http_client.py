@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 import trustme
 
-from headrace.scheduler.policy.health import Lost
+from headrace.scheduler.transport.channel import Lost
 from headrace.scheduler.transport.http_client import HttpClient
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -28,7 +28,7 @@ async def serve():
         server = await asyncio.start_server(answer, "127.0.0.1", 0, ssl=tls)
         cleanup.callback(server.close)
         url = f"http{'s' * bool(tls)}://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
-        cleanup.callback((client := HttpClient(url, {}, trust)).close)
+        cleanup.callback((client := HttpClient(url, trust)).close)
         return client
 
     async with AsyncExitStack() as cleanup:
@@ -36,10 +36,7 @@ async def serve():
 
 
 async def get(client):
-    exchange, body = await client.request("GET", "models"), b""
-    while chunk := await exchange.read():
-        body += chunk
-    return body
+    return (await client.get("models"))[1]
 
 
 @pytest.mark.parametrize(

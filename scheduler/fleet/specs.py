@@ -1,0 +1,49 @@
+"""How a replica is named and reached."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from headrace.core.addresses import ReplicaAddress
+from headrace.core.config.pools import ClientTls, OpenAiServer
+from headrace.core.config.schema import Config
+
+
+@dataclass(frozen=True, slots=True)
+class Membership:
+    """A replica's place in a configured model's pool, and its own name for that model."""
+
+    pool: str
+    model_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaSpec:
+    name: str
+    address: ReplicaAddress | OpenAiServer
+    memberships: Mapping[str, Membership] = field(default_factory=dict)
+    tls: ClientTls | None = None
+    alias: str = ""
+    """For those who may not learn its address, where its name would tell them."""
+
+    @property
+    def metrics_address(self) -> str | None:
+        return self.address.metrics if isinstance(self.address, ReplicaAddress) else None
+
+
+def configured_replicas(config: Config) -> list[ReplicaSpec]:
+    """The running servers that the config's `triton` and `openai` pools name."""
+    specs: dict[str, ReplicaSpec] = {}
+    for model, settings in config.pooled.items():
+        for pool_name, pool in settings.pools.items():
+            if pool.openai:
+                name, own_name = f"{model}/{pool_name}", pool.openai.model or model
+                server = pool.openai.model_copy(update={"model": own_name})
+                memberships = {model: Membership(pool_name, own_name)}
+                specs[name] = ReplicaSpec(name, server, memberships, pool.tls)
+            for index, address in enumerate(map(ReplicaAddress.parse, pool.triton)):
+                name, alias = address.grpc, f"{model}/{pool_name}/{index}"
+                memberships = {model: Membership(pool_name, pool.model_name or model)}
+                if known := specs.get(name):
+                    memberships, alias = {**known.memberships, **memberships}, known.alias
+                specs[name] = ReplicaSpec(name, address, memberships, pool.tls, alias)
+    return list(specs.values())

@@ -1,0 +1,77 @@
+"""The answers that the gateway writes itself, in OpenAI's shapes."""
+
+import base64
+import struct
+import time
+
+from headrace.core.requests import Finish, TextEvent, Usage
+from headrace.scheduler.frontends.exchange import Json
+from headrace.scheduler.pipeline.operations.encoding import Outputs
+from headrace.scheduler.upstreams.openai.requests import COMPLETIONS, OpenAiRequest
+
+
+class TextShape:
+    """One answer, in the shape of a chat's or of a completion's."""
+
+    def __init__(self, request: OpenAiRequest, request_id: str) -> None:
+        self._is_chat = request.path != COMPLETIONS
+        self._head = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request_id}",
+            "created": int(time.time()),
+            "model": request.body["model"],
+        }
+        self._role = {"role": "assistant"}
+        self._shows_usage = (request.body.get("stream_options") or {}).get("include_usage")
+
+    def whole(self, answer: TextEvent) -> Json:
+        assert answer.finish
+        choice = self._choice(answer, {"message": self._role | {"content": answer.text}})
+        return self._wrapped("chat.completion", [choice]) | _usage(answer.finish)
+
+    def chunks(self, piece: TextEvent) -> list[Json]:
+        said, self._role = {"delta": self._role | {"content": piece.text}}, {}
+        chunks = [self._wrapped("chat.completion.chunk", [self._choice(piece, said)])]
+        if piece.finish and self._shows_usage:
+            chunks.append(self._wrapped("chat.completion.chunk", []) | _usage(piece.finish))
+        return chunks
+
+    def _choice(self, piece: TextEvent, said: Json) -> Json:
+        return {
+            "index": 0,
+            **(said if self._is_chat else {"text": piece.text}),
+            "logprobs": None,
+            "finish_reason": piece.finish.reason if piece.finish else None,
+        }
+
+    def _wrapped(self, kind: str, choices: list[Json]) -> Json:
+        kind = kind if self._is_chat else "text_completion"
+        return {**self._head, "object": kind, "choices": choices}
+
+
+def embeddings(model: str, batches: list[Outputs], encoding: str, usage: Usage) -> Json:
+    data: list[Json] = []
+    for outputs in batches:
+        values, width = outputs["embedding"].values, outputs["embedding"].shape[1]
+        for start in range(0, len(values), width):
+            row = values[start : start + width]
+            is_packed = encoding == "base64"
+            vector = (
+                base64.b64encode(struct.pack(f"<{width}f", *row)).decode() if is_packed else row
+            )
+            data.append({"object": "embedding", "index": len(data), "embedding": vector})
+    counts: Json = {"prompt_tokens": usage.input_tokens, "total_tokens": usage.input_tokens}
+    counts |= {"estimated": True} if usage.estimated else {}
+    return {"object": "list", "model": model, "data": data, "usage": counts}
+
+
+def described(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "headrace"}
+
+
+def _usage(finish: Finish) -> Json:
+    usage = {
+        "prompt_tokens": finish.input_tokens,
+        "completion_tokens": finish.output_tokens,
+        "total_tokens": finish.input_tokens + finish.output_tokens,
+    }
+    return {"usage": usage | ({"estimated": True} if finish.estimated else {})}

@@ -1,0 +1,94 @@
+"""What differs between kinds of request. The rest of the pipeline is the same for all."""
+
+from collections.abc import Coroutine
+from typing import Any, Generic, TypeVar
+
+from headrace.core.requests import Usage
+from headrace.scheduler.fleet.replica import HostedModel
+from headrace.scheduler.pipeline.caller import Caller
+from headrace.scheduler.placement.queue import PoolQueue
+from headrace.scheduler.policy.jobs import Job
+from headrace.scheduler.upstreams.calls import Call, Sink
+
+Piece = TypeVar("Piece")
+
+OPEN_ENDED_TOKENS = 1024
+"""What an answer is taken to need when its request sets no limit."""
+KEPT_PIECES = 200
+"""Of an answer's text, for comparing it with a shadow's."""
+
+
+class Reader(Generic[Piece]):
+    """Turns one call's pieces into the client's. Each attempt has its own."""
+
+    __slots__ = ()
+
+    call: Call[Any]
+    is_cut_short = False
+    """The answer is complete, though the replica would go on."""
+
+    def take(self, pieces: list[Any]) -> list[Piece]:
+        """What the client should be sent now, which may be nothing."""
+        return pieces
+
+    def finish(self) -> list[Piece]:
+        """The last pieces, once the answer is whole."""
+        return []
+
+    @property
+    def has_it_all(self) -> bool:
+        """Whether nothing would be missing if the call broke now."""
+        return False
+
+    def usage(self, *, whole: bool) -> Usage:
+        """What the replica has read and written for this call."""
+        raise NotImplementedError
+
+    def said(self) -> str:
+        """The start of the answer's text."""
+        return ""
+
+
+class Operation(Generic[Piece]):
+    """One request, as its front end has read it. `model` and `job` are set once it is prepared."""
+
+    model: str
+    job: Job
+    expected_tokens: int
+    """The most that it should read and write, which its key reserves."""
+    intent: str | None = None
+    chars = 0
+    """The size of what a copy of it would hold."""
+
+    def prepare(self) -> Coroutine[Any, Any, None] | None:
+        """Work out `job`. Where that takes waiting, give the coroutine that does it."""
+        return None
+
+    def only_host(self, queue: PoolQueue) -> HostedModel | None:
+        """The replica whose state this request depends on, if it does."""
+        return None
+
+    def start(self, host: HostedModel, sink: Sink) -> Reader[Piece]:
+        raise NotImplementedError
+
+    @property
+    def can_repeat(self) -> bool:
+        return True
+
+    def resume(self, broken: Reader[Piece], job: Job) -> Job | None:
+        """The job for the rest of an answer that the client has seen part of.
+
+        None unless that can be exact. The next `start` then goes on from `broken`.
+        """
+        return None
+
+    def next_part(self) -> bool:
+        """For a request that takes several calls in turn: move `job` on, if any is left."""
+        return False
+
+    def copy_for(self, caller: Caller) -> "Operation[Any] | None":
+        """The same request again, to send to a rollout's candidate. None if it has no text."""
+        return None
+
+    def close(self) -> None:
+        """The request has ended."""

@@ -1,0 +1,136 @@
+"""The responses of a model that passes through, and as much as they tell of its tokens."""
+
+from dataclasses import dataclass
+
+from tritonclient.grpc import service_pb2
+
+from headrace.core.errors import Code, InvalidRequest, RequestError
+from headrace.core.requests import CHARS_PER_TOKEN, Usage
+from headrace.scheduler.fleet.replica import HostedModel
+from headrace.scheduler.pipeline.operation import Reader
+from headrace.scheduler.upstreams.triton import wire
+from headrace.scheduler.upstreams.triton.calls import InferCall, StreamCall
+from headrace.scheduler.upstreams.triton.wire import Message
+
+
+@dataclass(slots=True)
+class Asked:
+    """What a request's inputs say, if they have the names that LLMs' do."""
+
+    prompt_tokens: int = 1
+    max_tokens: int = 0
+    has_token_ids: bool = False
+    streams: bool = False
+    excludes_prompt: bool | None = None
+
+
+class _TensorReader(Reader[bytes]):
+    __slots__ = ("_asked", "_host", "_own_id", "call")
+
+    def __init__(
+        self, call: InferCall | StreamCall, asked: Asked, host: HostedModel, own_id: str | None
+    ) -> None:
+        """`own_id` is the client's id for the request, if the replica was given another."""
+        self.call = call
+        self._asked = asked
+        self._host = host
+        self._own_id = own_id
+
+    def _of_ids(self, count: int) -> Usage:
+        asked = self._asked
+        echoes = (
+            self._host.echoes_prompt if asked.excludes_prompt is None else not asked.excludes_prompt
+        )
+        if echoes and not asked.streams:
+            count = max(0, count - asked.prompt_tokens)
+        return Usage(asked.prompt_tokens, count, estimated=not asked.has_token_ids)
+
+    def _of_whole(self, response: Message) -> Usage:
+        """Where nothing in it is text, its tokens are unknown, and none are counted."""
+        asked, written = self._asked, 0
+        if response and asked.max_tokens:
+            read, stated = (_number(response, f"num_{each}_tokens") for each in ("input", "output"))
+            if read is not None and stated is not None:
+                return Usage(read, stated)
+            chars = len(wire.raw_output(response, "text_output") or b"")
+            written = min(chars // CHARS_PER_TOKEN, asked.max_tokens) if stated is None else stated
+        return Usage(asked.prompt_tokens, written, estimated=True)
+
+
+class UnaryResponse(_TensorReader):
+    __slots__ = ()
+
+    call: InferCall
+
+    def take(self, pieces: list[bytes]) -> list[bytes]:
+        if self._own_id is None:
+            return pieces
+        return [pieces[0] + service_pb2.ModelInferResponse(id=self._own_id).SerializeToString()]
+
+    def usage(self, *, whole: bool) -> Usage:
+        response = self.call.response
+        if (
+            response
+            and self._asked.max_tokens
+            and (count := wire.count_tokens(response)) is not None
+        ):
+            return self._of_ids(count)
+        return self._of_whole(response)
+
+
+class Responses(_TensorReader):
+    __slots__ = ("_restoring",)
+
+    call: StreamCall
+
+    def __init__(
+        self, call: StreamCall, asked: Asked, host: HostedModel, own_id: str | None
+    ) -> None:
+        super().__init__(call, asked, host, own_id)
+        self._restoring = b""
+        if own_id is not None:
+            message = service_pb2.ModelStreamInferResponse(infer_response={"id": own_id})
+            self._restoring = message.SerializeToString()
+
+    def take(self, pieces: list[bytes]) -> list[bytes]:
+        return [each + self._restoring for each in pieces] if self._restoring else pieces
+
+    def usage(self, *, whole: bool) -> Usage:
+        call = self.call
+        if call.counts_tokens:
+            return self._of_ids(call.tokens)
+        if self._asked.streams:  # each response is taken for a token
+            return Usage(self._asked.prompt_tokens, call.tokens, estimated=True)
+        return self._of_whole(call.last_with_outputs)
+
+
+class OnlyResponse(Responses):
+    """For a client's ModelInfer that had to go as a stream."""
+
+    __slots__ = ("_response",)
+
+    def __init__(
+        self, call: StreamCall, asked: Asked, host: HostedModel, own_id: str | None
+    ) -> None:
+        super().__init__(call, asked, host, own_id)
+        self._response: Message = None
+
+    def take(self, pieces: list[bytes]) -> list[bytes]:
+        for response in map(wire.parse_streamed, super().take(pieces)):
+            if self._response is None or not self._response.outputs:
+                self._response = response
+            elif response.outputs:
+                raise InvalidRequest(
+                    f"{self._host.name} gave several responses; use ModelStreamInfer"
+                )
+        return []
+
+    def finish(self) -> list[bytes]:
+        if self._response is None:
+            raise RequestError(Code.INTERNAL, f"{self._host.name} gave no response")
+        return [self._response.SerializeToString()]
+
+
+def _number(response: Message, name: str) -> int | None:
+    data = wire.raw_output(response, name)
+    return int.from_bytes(data, "little") if data and len(data) == 4 else None

@@ -1,0 +1,88 @@
+"""The one record in which every request ends. All that counts or judges requests reads it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from headrace.core.errors import RequestError
+from headrace.core.requests import Usage
+from headrace.scheduler.fleet.replica import HostedModel
+from headrace.scheduler.pipeline.caller import Caller
+from headrace.scheduler.pipeline.operation import Operation, Reader
+from headrace.scheduler.placement.plan import PoolPlan
+from headrace.scheduler.placement.queue import PoolQueue
+from headrace.scheduler.policy.objectives import Timing
+from headrace.scheduler.policy.retries import Failure
+
+UNKNOWN_MODEL = "(unknown)"
+
+Reason = Literal["first", "retry", "hedge", "resume", "moved"]
+"""Why an attempt was made. "moved" is the first in a pool that the request failed over to."""
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One call to one replica. It has neither `failure` nor `is_whole` if we cancelled it."""
+
+    queue: PoolQueue
+    host: HostedModel
+    reason: Reason
+    part: int
+    failure: Failure | None = None
+    is_whole: bool = False
+    made_progress: bool = False
+    ended_s: float = 0.0
+    served: Usage | None = None
+    """Its share of what the client asked for and got."""
+    extra: Usage | None = None
+    """What else the replica did: a hedge that lost, an answer begun again, a prompt read again."""
+
+    @property
+    def pool(self) -> str | None:
+        return self.host.pool_of(self.queue.name)
+
+
+@dataclass(slots=True)
+class Outcome:
+    name: str
+    """As the client used it, or UNKNOWN_MODEL if the gateway does not know it."""
+    caller: Caller
+    error: RequestError | None = None
+    operation: Operation[Any] | None = None
+    """None if the request was refused before it could be placed."""
+    plans: list[PoolPlan] = field(default_factory=list)
+    """One for each part of the request. Most have one part."""
+    attempts: list[Attempt] = field(default_factory=list)
+    usage: Usage | None = None
+    """The sum of what was served. None if no replica did any of it."""
+    first_piece_s: float | None = None
+    timing: Timing = field(init=False)
+    met_objectives: bool | None = None
+    reader: Reader[Any] | None = None
+    """That of the attempt which completed the answer."""
+
+    @property
+    def code(self) -> str:
+        return self.error.code.name if self.error else "OK"
+
+    def sum_up(self, now_s: float) -> None:
+        for attempt in self.attempts:
+            if served := attempt.served:
+                self.usage = _sum(self.usage, served) if self.usage else served
+        job = self.operation.job if self.operation else None
+        arrived_s = self.caller.arrived_s
+        self.timing = timing = Timing(bool(job and job.streams), total_s=now_s - arrived_s)
+        timing.tokens = self.usage.output_tokens if self.usage else 0
+        if timing.streamed and self.first_piece_s is not None:
+            timing.first_token_s = self.first_piece_s - arrived_s
+        if job and job.objectives and not self.error:
+            host = next(each.host for each in self.attempts if each.is_whole)
+            prefill_s = host.load.pace.costs.idle_prefill_s(job.prompt_tokens)
+            self.met_objectives = timing.meets(job.objectives, prefill_s)
+
+
+def _sum(one: Usage, other: Usage) -> Usage:
+    return Usage(
+        one.input_tokens + other.input_tokens,
+        one.output_tokens + other.output_tokens,
+        one.estimated or other.estimated,
+    )

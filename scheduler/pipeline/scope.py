@@ -1,0 +1,228 @@
+"""One request, from its arrival to its outcome."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, Protocol, TypeVar
+
+from headrace.core.errors import Code, RequestError, quote
+from headrace.core.tasks import Tasks
+from headrace.scheduler.access.gate import Gate
+from headrace.scheduler.access.grants import Reservation
+from headrace.scheduler.pipeline.attempts import Attempts
+from headrace.scheduler.pipeline.catalog import Catalog
+from headrace.scheduler.pipeline.crashes import as_request_error
+from headrace.scheduler.pipeline.operation import Operation, Piece
+from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.placement.clock import Timer
+from headrace.scheduler.placement.pools import Placement
+from headrace.scheduler.policy.needs import INSIDE
+
+Heard = TypeVar("Heard")
+
+_DEADLINE_SLACK_S = 0.05
+
+
+class Listener(Protocol[Heard]):
+    """A front end's side of one request."""
+
+    def send(self, pieces: list[Heard]) -> None: ...
+
+    def end(self, outcome: Outcome) -> None:
+        """Called exactly once, after the last piece. It may come before `serve` has returned."""
+
+
+class Home(Protocol):
+    """What a request needs of the pipeline that runs it."""
+
+    catalog: Catalog
+    placement: Placement
+    tasks: Tasks
+
+    def record(self, scope: "RequestScope[Any]") -> None: ...
+
+
+class RequestScope(Generic[Piece]):
+    """Owns a request's deadline, its key's reservation and its outcome. Every ending is `end`."""
+
+    __slots__ = (
+        "_attempts",
+        "_catalog",
+        "_home",
+        "_is_paused",
+        "_listener",
+        "_name",
+        "_operation",
+        "_preparing",
+        "_read",
+        "_reservation",
+        "_timer",
+        "outcome",
+    )
+
+    def __init__(
+        self,
+        home: Home,
+        name: str,
+        outcome: Outcome,
+        read: Callable[[], Operation[Piece]],
+        listener: Listener[Piece],
+    ) -> None:
+        self.outcome = outcome
+        self._home = home
+        self._name = name
+        self._read: Callable[[], Operation[Piece]] | None = read
+        self._listener: Listener[Piece] | None = listener
+        self._operation: Operation[Piece] | None = None
+        self._attempts: Attempts | None = None
+        self._reservation: Reservation | None = None
+        self._preparing: asyncio.Task[None] | None = None
+        self._timer: Timer | None = None
+        self._is_paused = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._listener is not None
+
+    def begin(self) -> None:
+        """Admit the request, read it, and run it."""
+        caller, clock = self.outcome.caller, self._home.placement.clock
+        try:
+            self._home.catalog.require(self._name, caller.grant)
+            if caller.grant:
+                caller.grant.admit()
+            self._timer = clock.call_later(caller.deadline_s - clock.now(), self._expire)
+            self._prepare()
+        except Exception as error:
+            self.end(as_request_error(error, caller.request_id))
+
+    def end(self, error: RequestError) -> None:
+        if self._attempts:
+            self._attempts.stop(error)
+        elif self.is_open:
+            self._conclude(error, [])
+
+    def cancel(self) -> None:
+        """The client has left. One that leaves at its deadline has timed out."""
+        if self._home.placement.clock.now() > self.outcome.caller.deadline_s - _DEADLINE_SLACK_S:
+            self._expire()
+        else:
+            self.end(RequestError(Code.CANCELLED, "the request was cancelled"))
+
+    def pause(self) -> None:
+        self._set_paused(True)
+
+    def resume(self) -> None:
+        self._set_paused(False)
+
+    def check_key(self, gate: Gate) -> None:
+        """The keys have changed."""
+        caller = self.outcome.caller
+        if caller.grant is None or gate.is_open:
+            return
+        if (grant := gate.renew(caller.grant)) is None:
+            self.end(RequestError(Code.UNAUTHENTICATED, "this key has been revoked"))
+        elif not grant.allows(self._name):
+            message = f"this key may no longer use {quote(self._name)}"
+            self.end(RequestError(Code.PERMISSION_DENIED, message))
+        elif grant.inside_only:
+            caller.inside_only = True
+            if self._attempts and not self._attempts.require(INSIDE):
+                message = "this tenant's keys now forbid outside vendors"
+                self.end(RequestError(Code.PERMISSION_DENIED, message))
+
+    def deliver(self, pieces: list[Piece], used_tokens: int) -> None:
+        if self._reservation:
+            self._reservation.cover(used_tokens)
+        assert self._listener
+        self._listener.send(pieces)
+
+    def part_ended(self, error: RequestError | None, last_pieces: list[Piece]) -> None:
+        self._attempts = None
+        assert self._operation
+        try:
+            if error and self._was_outdated(error):
+                self._prepare()
+            elif not error and self._operation.next_part():
+                self.deliver(last_pieces, 0)
+                self._run_part(self._operation)
+            else:
+                self._conclude(error, last_pieces)
+        except Exception as problem:
+            self.end(as_request_error(problem, self.outcome.caller.request_id))
+
+    def _prepare(self) -> None:
+        assert self._read
+        self._let_go(used_tokens=0)
+        self._catalog = self._home.catalog
+        self._operation = operation = self._read()
+        if pending := operation.prepare():
+            self._preparing = self._home.tasks.start("a request", self._await(pending, operation))
+            self._preparing.add_done_callback(lambda _: pending.close())
+        else:
+            self._run(operation)
+
+    async def _await(self, pending: Coroutine[Any, Any, None], operation: Operation[Piece]) -> None:
+        try:
+            await pending
+            self._preparing = None
+            self._run(operation)
+        except Exception as error:
+            self._preparing = None
+            self.end(as_request_error(error, self.outcome.caller.request_id))
+
+    def _run(self, operation: Operation[Piece]) -> None:
+        if grant := self.outcome.caller.grant:
+            self._reservation = grant.reserve(operation.expected_tokens)
+        self.outcome.operation = operation
+        self._run_part(operation)
+
+    def _run_part(self, operation: Operation[Piece]) -> None:
+        if self.is_open:
+            self._attempts = attempts = Attempts(
+                operation, self._home.placement, self.outcome, self
+            )
+            if self._is_paused:
+                attempts.set_paused(True)
+            attempts.start()
+
+    def _was_outdated(self, error: RequestError) -> bool:
+        """A reload may have given the name another meaning while the request waited."""
+        is_untried = error.code is Code.UNAVAILABLE and not self.outcome.attempts
+        catalog = self._home.catalog
+        return is_untried and self._catalog is not catalog and self._name in catalog
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        if self._attempts:
+            self._attempts.set_paused(is_paused)
+
+    def _expire(self) -> None:
+        self.end(RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed"))
+
+    def _let_go(self, used_tokens: int) -> None:
+        if reservation := self._reservation:
+            self._reservation = None
+            reservation.settle(used_tokens)
+        if operation := self._operation:
+            self._operation = None
+            operation.close()
+
+    def _conclude(self, error: RequestError | None, last_pieces: list[Piece]) -> None:
+        """The books are done first, so that they already agree when the client hears the end."""
+        listener, outcome = self._listener, self.outcome
+        assert listener
+        self._listener = self._read = None
+        if self._timer:
+            self._timer.cancel()
+        if self._preparing:
+            self._preparing.cancel()
+        try:
+            outcome.error = error
+            outcome.sum_up(self._home.placement.clock.now())
+            self._let_go(outcome.usage.tokens if outcome.usage else 0)
+            self._home.record(self)
+            if last_pieces:
+                listener.send(last_pieces)
+        except Exception as problem:
+            outcome.error = as_request_error(problem, outcome.caller.request_id)
+        listener.end(outcome)

@@ -1,0 +1,229 @@
+"""One request to an OpenAI-compatible server. Only a whole, well-formed reply is a success."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from headrace.core.errors import InvalidRequest, RequestError
+from headrace.core.requests import CHARS_PER_TOKEN, FinishReason, Usage
+from headrace.scheduler.policy.retries import Failure, Fault, replica_failed
+from headrace.scheduler.transport.channel import Lost
+from headrace.scheduler.transport.http_client import Exchange
+from headrace.scheduler.transport.sse import EventParser
+from headrace.scheduler.upstreams.calls import CUT_SHORT, Call, Sink, lost, malformed
+from headrace.scheduler.upstreams.openai import errors, replies
+from headrace.scheduler.upstreams.openai.replies import Json
+from headrace.scheduler.upstreams.openai.upstream import OpenAiUpstream
+
+DONE = b"[DONE]"
+EMBEDDINGS = "embeddings"
+
+_MAX_BODY_BYTES = 256 << 20
+_MAX_ERROR_BYTES = 64 << 10
+_MAX_HELD_EVENTS = 1000
+
+
+class Part(NamedTuple):
+    """An event of a stream, or all of a reply that does not stream."""
+
+    data: bytes
+    text: str
+    is_only_usage: bool = False
+
+
+class OpenAiCall(Call[Part]):
+    __slots__ = (
+        "_adds_usage",
+        "_body",
+        "_chars",
+        "_check",
+        "_choices",
+        "_events",
+        "_finished",
+        "_gave_up_usage",
+        "_held",
+        "_key",
+        "_path",
+        "_sent",
+        "_unparsed",
+        "_upstream",
+        "_usage",
+        "reason",
+    )
+
+    _stream: Exchange
+
+    def __init__(
+        self,
+        upstream: OpenAiUpstream,
+        path: str,
+        body: Json,
+        sink: Sink,
+        check: Callable[[Json], object] | None = None,
+    ) -> None:
+        """`check` raises if a reply that does not stream is not what was asked for."""
+        super().__init__(sink)
+        self.reason: FinishReason = "stop"
+        self._upstream = upstream
+        self._path = path
+        self._body = body
+        self._check = check
+        self._events = EventParser() if body.get("stream") else None
+        self._usage: Usage | None = None
+        self._chars = 0
+        self._choices: set[int] = set()
+        self._finished: set[int] = set()
+        self._held: list[Part] | None = []
+        """The events before the first that says anything. The request can still go elsewhere."""
+        asks_for_usage = (body.get("stream_options") or {}).get("include_usage")
+        may_ask = self._events and upstream.takes_stream_options is not False
+        self._adds_usage = bool(may_ask and not asks_for_usage)
+        self._gave_up_usage = False
+        self._send()
+
+    def usage(self, prompt_tokens: int) -> Usage:
+        """As the server counted it, or else by estimate."""
+        output_tokens = max(self.tokens, -(-self._chars // CHARS_PER_TOKEN))
+        return self._usage or Usage(prompt_tokens, output_tokens, estimated=True)
+
+    def ended(self, error: RequestError | None) -> None:
+        if self._sink and not error and self._changes_its_request():
+            self._send()
+        else:
+            super().ended(error)
+
+    def _send(self) -> None:
+        body = self._body
+        if self._adds_usage:
+            options = (body.get("stream_options") or {}) | {"include_usage": True}
+            body = body | {"stream_options": options}
+        try:
+            self._sent = to_json(body)
+        except ValueError:
+            raise InvalidRequest("the request holds text that is not valid Unicode") from None
+        self._unparsed, self._key = bytearray(), self._upstream.key()
+        self._stream = self._upstream.client.request(
+            "POST", self._path, self._sent, self._key, self
+        )
+
+    def _changes_its_request(self) -> bool:
+        """The server may have refused something that was our doing, and not the client's."""
+        upstream, status = self._upstream, self._stream.status
+        if status in (401, 403):
+            return upstream.key(afresh=True) != self._key
+        if status in (400, 422) and self._adds_usage and not upstream.takes_stream_options:
+            self._adds_usage, self._gave_up_usage = False, True
+            return True
+        return False
+
+    def _read(self, message: bytes, pieces: list[Part]) -> None:
+        if self._events is None or self._stream.status != 200:
+            self._unparsed += message
+            if len(self._unparsed) > _MAX_BODY_BYTES:
+                raise malformed("it is over 256 MB")
+            return
+        if not self._choices and len(self._unparsed) < _MAX_ERROR_BYTES:
+            self._unparsed += message  # it may be no stream at all, but an error
+        for data in self._events.feed(message):
+            if data == DONE:
+                self._require_whole(said_done=True)
+                pieces += self._held or ()
+                self._is_whole = True
+                return
+            event = from_json(data)
+            text, says_something = self._absorb(event)
+            part = Part(data, text, not event.get("choices") and bool(event.get("usage")))
+            if self._held is None:
+                pieces.append(part)
+            elif says_something or len(self._held) >= _MAX_HELD_EVENTS:
+                pieces += [*self._held, part]
+                self._held = None
+                self._upstream.probe_paths[self._body["model"]] = self._path
+                if self._adds_usage or self._gave_up_usage:
+                    self._upstream.takes_stream_options = self._adds_usage
+            else:
+                self._held.append(part)
+            self.tokens += says_something
+
+    def _absorb(self, reply: Json) -> tuple[str, bool]:
+        """The text of an event or a whole reply, and whether it holds any of the answer."""
+        choices = reply.get("choices")
+        if (not choices or "error" in reply) and (error := errors.error_in(reply)):
+            raise self._failure(errors.status_of(error), error)
+        text, says_something = "", False
+        for choice in choices or ():
+            said = choice.get("delta") or choice.get("message") or {}
+            content = said.get("content") or choice.get("text")
+            text += content if type(content) is str else replies.text_of(content)
+            says_something = (
+                says_something or bool(content) or any(said[key] for key in said if key != "role")
+            )
+            self._choices.add(index := choice.get("index", 0))
+            if reason := choice.get("finish_reason"):
+                self._finish(index, reason)
+        if self._finished or not choices or reply.get("usage"):
+            has_output = self._path != EMBEDDINGS
+            self._usage = replies.usage_in(reply, has_output=has_output) or self._usage
+        self._chars += len(text)
+        return text, says_something
+
+    def _finish(self, index: int, reason: str) -> None:
+        if reason.lower() in replies.FAILED_REASONS:
+            raise Failure(Fault.BROKEN, replica_failed(), f"its finish_reason is {reason}")
+        self._finished.add(index)
+        self.reason = replies.our_reason(reason)
+        if self._events:
+            self._upstream.gives_finish_reasons = True
+
+    def _conclude(self, error: RequestError | None) -> list[Part]:
+        status = self._stream.status
+        if status not in (0, 200):
+            body = self._parsed_body()
+            raise self._failure(status, errors.error_in(body) or body)
+        if self._events is None:
+            if isinstance(error, Lost):
+                raise lost(error)
+            return [self._whole_reply()]
+        if isinstance(error, Lost) and not (self._finished and self._has_one_choice()):
+            raise lost(error)
+        if not self._choices and (found := errors.error_in(self._parsed_body())):
+            raise self._failure(errors.status_of(found), found)
+        self._require_whole(said_done=False)
+        return self._held or []
+
+    def _whole_reply(self) -> Part:
+        data = bytes(self._unparsed)
+        reply = from_json(data)
+        text, _ = self._absorb(reply)
+        if self._path == EMBEDDINGS:
+            is_sound = reply["data"] and all(each["embedding"] for each in reply["data"])
+        else:
+            choices = reply["choices"]
+            is_sound = choices and all(each.get("message") or "text" in each for each in choices)
+        if not is_sound:
+            raise malformed("it has no answer")
+        if self._check:
+            self._check(reply)
+        self._upstream.probe_paths[self._body["model"]] = self._path
+        return Part(data, text)
+
+    def _require_whole(self, *, said_done: bool) -> None:
+        """A few servers never give a finish_reason. From those, [DONE] has to do."""
+        is_finished = self._finished >= self._choices
+        takes_its_word = said_done and not self._upstream.gives_finish_reasons
+        if not (self._choices and (is_finished or (takes_its_word and self.tokens))):
+            raise Failure(Fault.BROKEN, Lost(CUT_SHORT))
+
+    def _has_one_choice(self) -> bool:
+        return self._body.get("n") in (None, 1) and not isinstance(self._body.get("prompt"), list)
+
+    def _parsed_body(self) -> Any:
+        with suppress(ValueError):
+            if isinstance(body := from_json(bytes(self._unparsed)), dict) or errors.error_in(body):
+                return body
+        return {}
+
+    def _failure(self, status: int, error: Json) -> Failure:
+        return errors.failure_of(status, error, self._stream.headers, self._sent, self._key or "")

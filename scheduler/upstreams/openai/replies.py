@@ -1,0 +1,71 @@
+"""The parts of a reply on which OpenAI-compatible servers differ."""
+
+from typing import Any
+
+from headrace.core.requests import FinishReason, Usage
+
+Json = dict[str, Any]
+
+FAILED_REASONS = frozenset(
+    [
+        "abort",
+        "aborted",
+        "cancelled",
+        "error",
+        "insufficient_system_resource",
+        "model_error",
+        "timeout",
+    ]
+)
+"""A `finish_reason` by which a server says that it gave the answer up."""
+
+_MAX_TOKENS = 1 << 31
+_REASONS: dict[str, FinishReason] = {
+    "content_filter": "content_filter",
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "length",
+}
+
+
+def our_reason(theirs: str) -> FinishReason:
+    return _REASONS.get(theirs.lower(), "stop")
+
+
+def text_of(content: Any) -> str:
+    """Content is text, nothing, or a list of parts, of which some may be the model's thinking."""
+    if isinstance(content, list):
+        return "".join(
+            part if isinstance(part, str) else part["text"]
+            for part in content
+            if isinstance(part, str) or part.get("type", "text") in ("text", "output_text")
+        )
+    if content is None or isinstance(content, str):
+        return content or ""
+    raise TypeError("content is neither text nor a list")
+
+
+def usage_in(body: Json, *, has_output: bool = True) -> Usage | None:
+    """A count of zero is a count. None where the server gives none, or none that can be true."""
+    choice = (body.get("choices") or [{}])[0]
+    found = body.get("usage") or choice.get("usage") or (body.get("x_groq") or {}).get("usage")
+    if not isinstance(found, dict):
+        return None
+    read = _count(found, "prompt_tokens", "input_tokens")
+    written = _count(found, "completion_tokens", "output_tokens") if has_output else 0
+    if (total := _count(found, "total_tokens")) is not None:
+        if read is None and written is not None:
+            read = total - written
+        elif read is not None and written is None:
+            written = total - read
+    if read is None or written is None or min(read, written) < 0:
+        return None
+    return Usage(read, written)
+
+
+def _count(usage: Json, *names: str) -> int | None:
+    for name in names:
+        value = usage.get(name)
+        if type(value) in (int, float) and 0 <= usage[name] < _MAX_TOKENS:
+            return int(usage[name])
+    return None

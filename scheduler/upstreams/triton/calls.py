@@ -1,0 +1,156 @@
+"""The kinds of call to a Triton model, each of which checks its own kind of reply."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from headrace.core.contracts import tokens
+from headrace.core.errors import Code, RequestError
+from headrace.core.requests import TokenRequest
+from headrace.scheduler.transport.channel import Channel, Lost, Receiver, Stream
+from headrace.scheduler.upstreams.calls import CUT_SHORT, Call, Sink, lost, malformed
+from headrace.scheduler.upstreams.triton import errors, wire
+from headrace.scheduler.upstreams.triton.wire import Message
+
+_settings_of = operator.attrgetter(*(each.name for each in fields(TokenRequest)[1:]))
+
+
+class InferCall(Call[bytes]):
+    """Gives the one ModelInferResponse as it was sent."""
+
+    __slots__ = ("_check", "_sent", "response")
+
+    def __init__(
+        self,
+        channel: Channel,
+        request: bytes,
+        deadline_s: float,
+        sink: Sink,
+        check: Callable[[Message], object] | None = None,
+    ) -> None:
+        """`check` raises if the response is not what this model should give."""
+        super().__init__(sink)
+        self.response: Message = None
+        self._check = check
+        self._sent = request
+        self._stream = channel.unary(wire.INFER, request, deadline_s, self)
+
+    def _read(self, message: bytes, pieces: list[bytes]) -> None:
+        response = wire.parse_response(message)
+        if not (response.model_name or response.outputs):
+            raise malformed("it is empty")
+        if self._check:
+            self._check(response)
+        self.response, self._is_whole = response, True
+        pieces.append(message)
+
+    def _conclude(self, error: RequestError | None) -> list[bytes]:
+        raise errors.failure_of_status(error, self._sent) if error else malformed("it is missing")
+
+
+class StreamCall(Call[bytes]):
+    """Gives each ModelStreamInferResponse as it was sent."""
+
+    __slots__ = ("_sent", "_tokens", "counts_tokens", "last_with_outputs")
+
+    def __init__(
+        self, request: bytes, open_stream: Callable[[Receiver], Stream], sink: Sink
+    ) -> None:
+        super().__init__(sink)
+        self.counts_tokens = False
+        """Whether the responses hold token ids. Otherwise `tokens` counts those with outputs."""
+        self.last_with_outputs: Message = None
+        self._tokens = wire.TokenPattern()
+        self._sent = request
+        self._stream = open_stream(self)
+
+    def _read(self, message: bytes, pieces: list[bytes]) -> None:
+        if self._tokens.matches(message):
+            self.tokens += 1
+        else:
+            response = _checked(message, self._sent)
+            if (count := wire.count_tokens(response)) is not None:
+                self.counts_tokens = True
+                self.tokens += count
+                self._tokens.learn(message, response)
+            elif response.outputs:
+                self.tokens += 1
+                self.last_with_outputs = response
+        pieces.append(message)
+
+    def _conclude(self, error: RequestError | None) -> list[bytes]:
+        if error:
+            raise errors.failure_of_status(error, self._sent)
+        return []
+
+
+class TokenCall(Call[int]):
+    """Gives the token ids of an LLM's answer."""
+
+    __slots__ = ("_has_answered", "_id_limit", "_sent", "_tokens")
+
+    def __init__(
+        self,
+        channel: Channel,
+        model: str,
+        request: TokenRequest,
+        deadline_s: float,
+        sink: Sink,
+        id_limit: int,
+    ) -> None:
+        super().__init__(sink)
+        self._id_limit = id_limit
+        self._has_answered = False
+        self._tokens = wire.TokenPattern()
+        self._sent = token_request(model, request)
+        self._stream = channel.stream(wire.STREAM_INFER, self._sent, deadline_s, self)
+
+    def _read(self, message: bytes, pieces: list[int]) -> None:
+        if self._tokens.matches(message):
+            found = self._tokens.read(message)
+        else:
+            found = self._read_in_full(message)
+        if found and (min(found) < 0 or max(found) >= self._id_limit):
+            raise malformed("it has a token id outside the vocabulary")
+        self.tokens += len(found)
+        pieces += found
+
+    def _read_in_full(self, message: bytes) -> tuple[int, ...]:
+        # We made this request ourselves, so an error that names no mistake is not the client's.
+        response = _checked(message, self._sent, default_code=Code.INTERNAL)
+        found, is_final = wire.read_tokens(response), wire.flag(response, wire.FINAL_RESPONSE)
+        if found is None and not (is_final and self._has_answered):
+            raise malformed("it has no output_ids")
+        if found and not is_final:
+            self._tokens.learn(message, response)
+        self._has_answered, self._is_whole = True, is_final
+        return found or ()
+
+    def _conclude(self, error: RequestError | None) -> list[int]:
+        raise errors.failure_of_status(error, self._sent) if error else lost(Lost(CUT_SHORT))
+
+
+def token_request(model: str, request: TokenRequest) -> bytes:
+    # Protobuf joins two messages that are sent as one, and most requests' settings are alike.
+    prompt = wire.new_request(model, tokens.write_prompt(request.prompt)).SerializeToString()
+    return bytes(prompt) + _serialized_settings(_settings_of(request))
+
+
+@functools.lru_cache(maxsize=256)
+def _serialized_settings(settings: tuple[Any, ...]) -> bytes:
+    tensors = tokens.write_settings(TokenRequest([], *settings))
+    message = wire.new_request("", tensors, tokens.TOKEN_OUTPUTS)
+    message.parameters[wire.WANTS_EMPTY_FINAL].bool_param = True
+    return bytes(message.SerializeToString())
+
+
+def _checked(message: bytes, sent: bytes, default_code: Code | None = None) -> Message:
+    streamed = wire.parse_stream_message(message)
+    if streamed.error_message:
+        code, words = errors.read_error(message)
+        raise errors.failure_of(code or default_code, words, sent)
+    if not streamed.HasField("infer_response"):
+        raise malformed("it is empty")
+    return streamed.infer_response

@@ -52,6 +52,7 @@ class Gate:
         named = keys.keys if keys else {}
         inside_only = {key.tenant for key in named.values() if key.inside_only}
         tenants = {key.tenant for key in named.values()}
+        self._by_header: dict[str | None, Grant] = {}
         self._grants = {
             key.sha256: Grant(
                 name,
@@ -72,11 +73,15 @@ class Gate:
     def authenticate(self, authorization: str | None) -> Grant | None:
         if self.is_open:
             return None
+        if grant := self._by_header.get(authorization):
+            return grant
         scheme, _, secret = (authorization or "").strip().partition(" ")
         grant = self._grants.get(digest(secret.strip())) if scheme.lower() == "bearer" else None
         if grant is None:
             message = "this needs a valid API key, in the header `authorization: Bearer KEY`"
             raise RequestError(Code.UNAUTHENTICATED, message)
+        if authorization == f"Bearer {secret.strip()}":  # one spelling, or they would have no bound
+            self._by_header[authorization] = grant
         return grant
 
 

@@ -4,9 +4,11 @@ Tokens are known only once they are made. A key that paid afterwards could open 
 answers first. So a request reserves the most that it should use, and gets back the rest as it ends.
 """
 
+from dataclasses import dataclass
+
 from headrace.core.errors import Overloaded
 from headrace.scheduler.access.keys import Key
-from headrace.scheduler.access.quotas import Quotas, id_of
+from headrace.scheduler.access.quotas import Limit, Quotas
 
 _TOP_UP_TOKENS = 64
 _RESERVED_WAIT_S = 1.0
@@ -31,67 +33,52 @@ class Grant:
         self.inside_only = inside_only
         self.has_neighbours = has_neighbours
         """Whether the key file has other tenants."""
-        self._quotas = quotas
-        self._requests_per_minute = (key.requests_per_minute or 0) / gateways
-        self._requests = id_of(f"requests {key.sha256}")
-        self._tokens = None
+        self._requests: Limit | None = None
+        self._tokens: tuple[Limit, Limit] | None = None
+        """One limit, counted twice: the tokens used, and those with open reservations added."""
+        if key.requests_per_minute:
+            self._requests = quotas.limit(
+                f"requests {key.sha256}", key.requests_per_minute / gateways
+            )
         if key.tokens_per_minute:
-            self._tokens = _TokenLimit(key, key.tokens_per_minute / gateways, quotas)
+            per_minute = key.tokens_per_minute / gateways
+            used = quotas.limit(f"used tokens {key.sha256}", per_minute)
+            self._tokens = used, quotas.limit(f"booked tokens {key.sha256}", per_minute)
 
     def allows(self, model: str) -> bool:
         return self.key.models is None or model in self.key.models
 
     def admit(self) -> None:
-        if self._tokens:
-            self._tokens.require_some()
-        per_minute = self._requests_per_minute
-        if per_minute and (wait_s := self._quotas.take(self._requests, per_minute, 1)):
+        if self._tokens and (wait_s := self._tokens[0].wait_s()) > 0:
+            raise Overloaded("this key is over its limit of tokens", wait_s)
+        if self._requests and (wait_s := self._requests.take(1, required=1)):
             raise Overloaded("this key is over its limit of requests", wait_s)
 
     def reserve(self, tokens: int) -> "Reservation | None":
-        """None for a key with no limit on tokens."""
-        return Reservation(self._tokens, tokens) if self._tokens else None
+        """Any allowance that is left will do. None for a key with no limit on tokens."""
+        if self._tokens is None:
+            return None
+        used, booked = self._tokens
+        if wait_s := booked.take(tokens, required=1):
+            problem = "this key's open requests may use the rest of its limit of tokens"
+            raise Overloaded(problem, min(wait_s, _RESERVED_WAIT_S))
+        return Reservation(used, booked, tokens)
 
 
-class _TokenLimit:
-    """Two counts of one limit: the tokens used, and those with the open reservations added."""
-
-    def __init__(self, key: Key, per_minute: float, quotas: Quotas) -> None:
-        self._quotas = quotas
-        self._used = id_of(f"tokens {key.sha256}"), per_minute
-        self._booked = id_of(f"booked tokens {key.sha256}"), per_minute
-
-    def require_some(self) -> None:
-        if wait_s := self._quotas.overdraw(*self._used, 0):
-            raise Overloaded("this key is over its limit of tokens", wait_s)
-
-    def book(self, tokens: int) -> None:
-        if wait_s := self._quotas.overdraw(*self._booked, tokens):
-            raise Overloaded(
-                "this key's open requests may use the rest of its limit of tokens",
-                min(wait_s, _RESERVED_WAIT_S),
-            )
-
-    def adjust(self, *, booked: int, used: int = 0) -> None:
-        self._quotas.adjust(*self._booked, booked)
-        if used:
-            self._quotas.adjust(*self._used, used)
-
-
+@dataclass(slots=True)
 class Reservation:
-    __slots__ = ("_limit", "tokens")
-
-    def __init__(self, limit: _TokenLimit, tokens: int) -> None:
-        limit.book(tokens)
-        self._limit = limit
-        self.tokens = tokens
+    used: Limit
+    booked: Limit
+    tokens: int
 
     def cover(self, used_tokens: int) -> None:
         """An answer with no stated end may outgrow its reservation."""
         if used_tokens > self.tokens:
-            more = used_tokens - self.tokens + _TOP_UP_TOKENS
-            self._limit.adjust(booked=more)
+            self.booked.adjust(more := used_tokens - self.tokens + _TOP_UP_TOKENS)
             self.tokens += more
 
     def settle(self, used_tokens: int) -> None:
-        self._limit.adjust(booked=used_tokens - self.tokens, used=used_tokens)
+        if used_tokens != self.tokens:
+            self.booked.adjust(used_tokens - self.tokens)
+        if used_tokens:
+            self.used.adjust(used_tokens)

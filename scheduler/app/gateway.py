@@ -23,7 +23,7 @@ from headrace.scheduler.frontends.http_apps import api_app, metrics_app
 from headrace.scheduler.frontends.service import Reload, Service
 from headrace.scheduler.frontends.triton.grpc_server import create_server
 from headrace.scheduler.pipeline.outcome import Outcome
-from headrace.scheduler.pipeline.serve import Pipeline, Setup
+from headrace.scheduler.pipeline.serve import SWEEP_PERIOD_S, Pipeline, Setup
 from headrace.scheduler.placement.clock import Clock
 from headrace.scheduler.placement.pools import Placement
 from headrace.scheduler.telemetry.control_client import reporting
@@ -132,6 +132,7 @@ class GatewayProcess:
             pipeline.fleet, lambda: pipeline.config.gateway.stall_timeout_s, tasks
         )
         tasks.every(watchdog.PERIOD_S, "the watchdog", dog.look)
+        tasks.every(SWEEP_PERIOD_S, "the watch of deadlines", pipeline.expire_overdue)
         tasks.every(tls.REFRESH_PERIOD_S, "the watch of certificates", self._refresh_certificates)
 
     async def _start_grpc(self, running: AsyncExitStack) -> int:
@@ -159,7 +160,9 @@ class GatewayProcess:
         return port
 
     def _log(self, outcome: Outcome) -> None:
-        log_request(outcome, even_if_quiet=self.pipeline.config.gateway.log_requests == "all")
+        has_failed = outcome.error and outcome.error.code is not Code.CANCELLED
+        if has_failed or self.pipeline.config.gateway.log_requests == "all":
+            log_request(outcome)
 
     def _refresh_certificates(self) -> None:
         if self._certificates and (files := self.pipeline.config.gateway.tls):
@@ -177,7 +180,7 @@ async def run_gateway(
     """A gateway in this process alone."""
     settings = setup.config.gateway
     async with AsyncExitStack() as running:
-        running.callback((quotas := Quotas.create()).close)
+        running.callback((quotas := Quotas.create(shared=False)).close)
         process = GatewayProcess(setup, keys, fleet, quotas, reload)
 
         async def collect() -> list[Metric]:

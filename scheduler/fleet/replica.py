@@ -72,6 +72,7 @@ class HostedModel:
         self.takes_tokens = model_configs.takes_tokens(config)
         self.takes_salt = model_configs.has_input(config, "cache_salt")
         self.takes_stop = model_configs.has_input(config, "stop")
+        self.takes_adapters = model_configs.has_input(config, "lora_task_id")
         self.echoes_prompt = model_configs.echoes_prompt(config)
         self.streams: bool = config.model_transaction_policy.decoupled
         self.batches: bool = config.HasField("dynamic_batching") and config.max_batch_size > 1

@@ -54,7 +54,7 @@ def _guarded(
     @functools.wraps(method)
     def guarded(self: "Attempts", /, *given: Arguments.args, **named: Arguments.kwargs) -> None:
         try:
-            if self.is_open:
+            if self._client:
                 method(self, *given, **named)
         except Exception as error:
             self.crashed(error)
@@ -108,7 +108,6 @@ class Attempts:
     def is_open(self) -> bool:
         return self._client is not None
 
-    @_guarded
     def start(self) -> None:
         queue = self._plan.queue
         if host := self._operation.only_host(queue):
@@ -182,7 +181,7 @@ class Attempts:
             live.is_hedged = self._hedge(is_urgent=True)
 
     def _open(self, placed: Placed, reason: Reason) -> None:
-        queue, host, lease = placed
+        queue, host, lease = placed.queue, placed.host, placed.lease
         live = _LiveCall(self, placed, Attempt(queue, host, reason, len(self._outcome.plans)))
         try:
             live.reader = self._operation.start(host, live)
@@ -227,11 +226,12 @@ class Attempts:
         live.attempt.made_progress = True
         if not self._has_seen:
             self._outcome.first_piece_s = now_s
-        self._cancel_timer()
+        if self._timer:
+            self._cancel_timer()
         if len(self._live) > 1:
             for rival in [each for each in self._live if each is not live]:
                 self._close(rival, is_served=False)
-        self._plan.move_to(live.attempt.queue)
+            self._plan.move_to(live.attempt.queue)
 
     def _succeed(self, live: "_LiveCall") -> None:
         now_s = self._clock.now()

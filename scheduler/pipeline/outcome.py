@@ -65,19 +65,19 @@ class Outcome:
         return self.error.code.name if self.error else "OK"
 
     def sum_up(self, now_s: float) -> None:
+        usage = host = None
         for attempt in self.attempts:
             if served := attempt.served:
-                self.usage = _sum(self.usage, served) if self.usage else served
-        job = self.operation.job if self.operation else None
-        arrived_s = self.caller.arrived_s
-        self.timing = timing = Timing(bool(job and job.streams), total_s=now_s - arrived_s)
-        timing.tokens = self.usage.output_tokens if self.usage else 0
-        if timing.streamed and self.first_piece_s is not None:
-            timing.first_token_s = self.first_piece_s - arrived_s
-        if job and job.objectives and not self.error:
-            host = next(each.host for each in self.attempts if each.is_whole)
+                usage, host = _sum(usage, served) if usage else served, attempt.host
+        job, arrived_s = self.operation.job if self.operation else None, self.caller.arrived_s
+        self.usage, streams = usage, job is not None and job.streams
+        first_s = self.first_piece_s - arrived_s if streams and self.first_piece_s else None
+        self.timing = Timing(
+            streams, first_s, now_s - arrived_s, usage.output_tokens if usage else 0
+        )
+        if job and job.objectives and host and not self.error:
             prefill_s = host.load.pace.costs.idle_prefill_s(job.prompt_tokens)
-            self.met_objectives = timing.meets(job.objectives, prefill_s)
+            self.met_objectives = self.timing.meets(job.objectives, prefill_s)
 
 
 def _sum(one: Usage, other: Usage) -> Usage:

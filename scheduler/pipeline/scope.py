@@ -20,6 +20,7 @@ from headrace.scheduler.policy.needs import INSIDE
 Heard = TypeVar("Heard")
 
 _DEADLINE_SLACK_S = 0.05
+_FAR_S = 120.0  # a timer for each request is costly, so the pipeline sweeps up the far deadlines
 
 
 class Listener(Protocol[Heard]):
@@ -90,7 +91,8 @@ class RequestScope(Generic[Piece]):
             self._home.catalog.require(self._name, caller.grant)
             if caller.grant:
                 caller.grant.admit()
-            self._timer = clock.call_later(caller.deadline_s - clock.now(), self._expire)
+            if (left_s := caller.deadline_s - clock.now()) < _FAR_S:
+                self._timer = clock.call_later(left_s, self.expire)
             self._prepare()
         except Exception as error:
             self.end(as_request_error(error, caller.request_id))
@@ -104,9 +106,12 @@ class RequestScope(Generic[Piece]):
     def cancel(self) -> None:
         """The client has left. One that leaves at its deadline has timed out."""
         if self._home.placement.clock.now() > self.outcome.caller.deadline_s - _DEADLINE_SLACK_S:
-            self._expire()
+            self.expire()
         else:
             self.end(RequestError(Code.CANCELLED, "the request was cancelled"))
+
+    def expire(self) -> None:
+        self.end(RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed"))
 
     def pause(self) -> None:
         self._set_paused(True)
@@ -141,6 +146,7 @@ class RequestScope(Generic[Piece]):
         assert self._operation
         try:
             if error and self._was_outdated(error):
+                self._let_go(used_tokens=0)
                 self._prepare()
             elif not error and self._operation.next_part():
                 self.deliver(last_pieces, 0)
@@ -152,7 +158,6 @@ class RequestScope(Generic[Piece]):
 
     def _prepare(self) -> None:
         assert self._read
-        self._let_go(used_tokens=0)
         self._catalog = self._home.catalog
         self._operation = operation = self._read()
         if pending := operation.prepare():
@@ -195,9 +200,6 @@ class RequestScope(Generic[Piece]):
         self._is_paused = is_paused
         if self._attempts:
             self._attempts.set_paused(is_paused)
-
-    def _expire(self) -> None:
-        self.end(RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed"))
 
     def _let_go(self, used_tokens: int) -> None:
         if reservation := self._reservation:

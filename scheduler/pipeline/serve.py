@@ -26,6 +26,8 @@ from headrace.scheduler.placement.pools import Placement
 
 logger = logging.getLogger(__name__)
 
+SWEEP_PERIOD_S = 1.0
+
 
 @dataclass(frozen=True, slots=True)
 class Setup:
@@ -86,7 +88,7 @@ class Pipeline:
         self, name: str, caller: Caller, read: Callable[[], Operation[Piece]]
     ) -> tuple[list[Piece], Outcome]:
         """As `serve`, for a caller that waits for all of the answer. A failure is raised."""
-        collector = _Collector[Piece]()
+        collector: _Collector[Piece] = _Collector()
         scope = self.serve(name, caller, read, collector)
         try:
             outcome = await collector.outcome
@@ -102,6 +104,12 @@ class Pipeline:
         outcome = Outcome(self._label(name), caller, error)
         outcome.sum_up(self.placement.clock.now())
         self._publish(outcome)
+
+    def expire_overdue(self) -> None:
+        """Call this every SWEEP_PERIOD_S."""
+        now_s = self.placement.clock.now()
+        for scope in [each for each in self.open if each.outcome.caller.deadline_s <= now_s]:
+            scope.expire()
 
     def record(self, scope: RequestScope[Any]) -> None:
         del self.open[scope]

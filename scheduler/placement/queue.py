@@ -1,6 +1,7 @@
 """The requests that wait for a group of pools, and the replicas that they may get."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from headrace.core.errors import Code, Overloaded, RequestError
 from headrace.scheduler.fleet.fleet import Fleet
@@ -14,7 +15,8 @@ from headrace.scheduler.policy.retries import RetryBudget
 from headrace.scheduler.policy.router import TICK_S, Refused, Router, Verdicts
 
 
-class Placed(NamedTuple):
+@dataclass(slots=True)
+class Placed:
     queue: "PoolQueue"
     host: HostedModel
     lease: Lease

@@ -2,7 +2,7 @@
 
 from headrace.core.config.pools import Pool
 from headrace.core.requests import Usage
-from headrace.scheduler.access.quotas import Quotas, id_of
+from headrace.scheduler.access.quotas import Quotas
 from headrace.scheduler.policy.jobs import Job
 
 _ASSUMED_ANSWER_TOKENS = 2048
@@ -19,20 +19,21 @@ class SpillCap:
     def __init__(self, model: str, name: str, pool: Pool, quotas: Quotas, gateways: int) -> None:
         assert pool.spill
         self._price = pool.price
-        self._quotas = quotas
-        self._id = id_of(f"spill {model} {name}")
         self._usd_per_minute = (pool.spill.max_usd_per_hour or 0) / _MINUTES / gateways
+        self._limit = None
+        if self._usd_per_minute:
+            self._limit = quotas.limit(f"spill {model} {name}", self._usd_per_minute)
 
     def reserve(self, job: Job) -> float | None:
         """The dollars set aside, or None if the cap does not allow it."""
-        if not (self._price and self._usd_per_minute):
+        if not (self._price and self._limit):
             return 0.0
         usd = self._price.of_tokens(job.prompt_tokens, min(job.max_tokens, _ASSUMED_ANSWER_TOKENS))
-        if usd > self._usd_per_minute or self._quotas.take(self._id, self._usd_per_minute, usd):
+        if usd > self._usd_per_minute or self._limit.take(usd, required=usd):
             return None
         return usd
 
     def settle(self, reserved_usd: float, usage: Usage | None) -> None:
-        if self._price and self._usd_per_minute:
+        if self._price and self._limit:
             usd = self._price.of_tokens(usage.input_tokens, usage.output_tokens) if usage else 0
-            self._quotas.adjust(self._id, self._usd_per_minute, usd - reserved_usd)
+            self._limit.adjust(usd - reserved_usd)

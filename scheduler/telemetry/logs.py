@@ -8,8 +8,6 @@ from headrace.scheduler.pipeline.outcome import Outcome
 
 logger = logging.getLogger("headrace.requests")
 
-_QUIET_CODES = ("OK", "CANCELLED")
-
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -31,9 +29,9 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-def log_request(outcome: Outcome, *, even_if_quiet: bool) -> None:
+def log_request(outcome: Outcome) -> None:
     caller = outcome.caller
-    if caller.purpose != "served" or (outcome.code in _QUIET_CODES and not even_if_quiet):
+    if caller.purpose != "served":
         return
     fields = {
         "request_id": caller.request_id,

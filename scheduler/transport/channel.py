@@ -51,7 +51,8 @@ class DuplexStream(Stream, Protocol):
 class Channel(Protocol):
     """A gRPC connection. Deadlines are times of `time.monotonic`, and the caller enforces them."""
 
-    def unary(self, method: str, request: bytes, deadline_s: float, to: Receiver) -> Stream: ...
+    def unary(self, method: str, request: bytes, deadline_s: float, to: Receiver) -> Stream:
+        """One request, and one response unless it ends in an error."""
 
     def stream(self, method: str, request: bytes, deadline_s: float, to: Receiver) -> Stream:
         """One request, and any number of responses."""

@@ -1,4 +1,4 @@
-"""A Channel on grpcio. Its asyncio API must be pulled, so each call has a task that pushes."""
+"""A Channel on grpcio. Its asyncio API must be pulled, so each stream has a task that pushes."""
 
 import asyncio
 import functools
@@ -42,7 +42,7 @@ class GrpcioChannel:
             self._channel = grpc.aio.secure_channel(target, channel_credentials(tls), _OPTIONS)
         else:
             self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
-        self._headers = grpc.aio.Metadata(*([("authorization", f"Bearer {key}")] if key else []))
+        self._headers = grpc.aio.Metadata(("authorization", f"Bearer {key}")) if key else None
         self._unary: Any = functools.cache(self._channel.unary_unary)
         self._stream: Any = functools.cache(self._channel.unary_stream)
         self._lingering: dict[Any, float] = {}
@@ -99,15 +99,14 @@ def _timeout_s(deadline_s: float) -> float | None:
     return left_s if left_s < _SENT_DEADLINE_S else None
 
 
-class _Stream:
-    __slots__ = ("_call", "_channel", "_reader", "_receiver", "_resumed")
+class _Call:
+    __slots__ = ("_call", "_channel", "_receiver", "_resumed")
 
     def __init__(self, channel: GrpcioChannel, call: Any, receiver: Receiver) -> None:
         self._channel = channel
         self._call = call
         self._receiver: Receiver | None = receiver
         self._resumed: asyncio.Future[None] | None = None
-        self._reader = asyncio.get_running_loop().create_task(self._push())
 
     def cancel(self) -> None:
         self._detach()
@@ -131,36 +130,58 @@ class _Stream:
         self._receiver = None
         self.resume()
 
-    async def _push(self) -> None:
-        error: RequestError | None = None
-        try:
-            await self._read()
-        except grpc.aio.AioRpcError as failure:
-            error = self._channel.translate(failure)
-        except asyncio.CancelledError:  # which is how gRPC tells of a call that was cancelled here
-            error = Lost("the replica was closed")
-        if receiver := self._receiver:
-            self._receiver = None
-            receiver.ended(error)
-
-    async def _read(self) -> None:
-        read = self._call.read
-        while self._receiver and (message := await read()) is not grpc.aio.EOF:
-            if self._resumed:
-                await self._resumed
-            if self._receiver:
-                self._receiver.received([message])
+    def _end(self, failure: BaseException | None) -> None:
+        if (receiver := self._receiver) is None:
+            return
+        self._receiver = None
+        if isinstance(failure, grpc.aio.AioRpcError):
+            receiver.ended(self._channel.translate(failure))
+        else:  # gRPC tells of a call whose channel was closed as it does of a cancelled task
+            receiver.ended(Lost("the replica was closed") if failure else None)
 
 
-class _Unary(_Stream):
-    __slots__ = ()
+class _Unary(_Call):
+    """A task would cost a twentieth of the request, so this steps the call's awaitable by hand."""
 
-    async def _read(self) -> None:
-        message = await self._call
+    __slots__ = ("_steps",)
+
+    def __init__(self, channel: GrpcioChannel, call: Any, receiver: Receiver) -> None:
+        super().__init__(channel, call, receiver)
+        self._steps = call.__await__()
+        next(self._steps).add_done_callback(self._step)
+
+    def _step(self, _: object) -> None:
         if self._resumed:
-            await self._resumed
-        if self._receiver:
-            self._receiver.received([message])
+            self._resumed.add_done_callback(self._step)
+            return
+        try:
+            next(self._steps).add_done_callback(self._step)
+        except StopIteration as done:
+            if self._receiver:
+                self._receiver.received([done.value])
+            self._end(None)
+        except (grpc.aio.AioRpcError, asyncio.CancelledError) as failure:
+            self._end(failure)
+
+
+class _Stream(_Call):
+    __slots__ = ("_reader",)
+
+    def __init__(self, channel: GrpcioChannel, call: Any, receiver: Receiver) -> None:
+        super().__init__(channel, call, receiver)
+        self._reader = asyncio.get_running_loop().create_task(self._push())
+
+    async def _push(self) -> None:
+        read = self._call.read
+        try:
+            while self._receiver and (message := await read()) is not grpc.aio.EOF:
+                if self._resumed:
+                    await self._resumed
+                if self._receiver:
+                    self._receiver.received([message])
+        except (grpc.aio.AioRpcError, asyncio.CancelledError) as failure:
+            self._end(failure)
+        self._end(None)
 
 
 class _Duplex(_Stream):

@@ -66,7 +66,7 @@ async def run_workers(
 ) -> AsyncIterator[Gateway]:
     settings = setup.config.gateway
     async with AsyncExitStack() as running:
-        running.callback((quotas := Quotas.create()).close)
+        running.callback((quotas := Quotas.create(shared=True)).close)
         listener = running.enter_context(listen(settings, "metrics"))
         with listen(settings, "http") as http, listen(settings, "grpc") as rpc:
             ports = {"http_port": http.getsockname()[1], "grpc_port": rpc.getsockname()[1]}

@@ -167,7 +167,7 @@ async def _main(link_descriptor: int, quotas_descriptor: int) -> None:
     setup, keys = _setup(await link.receive()), (await link.receive()).keys
     log_to_stderr(setup.config.gateway.log_format)
     async with Fleet(setup.config, leads=False) as fleet:
-        await _Worker(link, setup, keys, fleet, Quotas(quotas_descriptor)).run()
+        await _Worker(link, setup, keys, fleet, Quotas(quotas_descriptor, shared=True)).run()
 
 
 if __name__ == "__main__":

@@ -93,7 +93,9 @@ class _InferenceService:
             except RequestError as error:
                 pipeline.refuse("", caller, error)
                 raise
-            return await Inference(pipeline, caller, request, raw, unary=True).whole()
+            inference = Inference(pipeline, caller, request, raw, unary=True)
+            pieces, _ = await pipeline.whole(request.model_name, caller, inference.read)
+            return inference.write(pieces)[0]
         except RequestError as error:
             await _abort(context, error)
 

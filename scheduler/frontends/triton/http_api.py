@@ -55,7 +55,9 @@ class TritonApi:
 
     async def _generate(self, request: web.Request, caller: Caller) -> web.Response:
         inference = await self._inference(request, caller, unary=True)
-        return web.json_response(_answer(wire.parse_response(await inference.whole())))
+        name = request.match_info["name"]
+        pieces, _ = await self._service.pipeline.whole(name, caller, inference.read)
+        return web.json_response(_answer(wire.parse_response(inference.write(pieces)[0])))
 
     async def _generate_stream(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         streamed = _Streamed(await self._inference(request, caller, unary=False))

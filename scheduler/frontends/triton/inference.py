@@ -51,10 +51,6 @@ class Inference:
             return self._read_encoding()
         return self._read_text()
 
-    async def whole(self) -> bytes:
-        pieces, _ = await self._pipeline.whole(self.request.model_name, self._caller, self.read)
-        return self.write(pieces)[0]
-
     def _passes_through(self) -> bool:
         name, catalog = self.request.model_name, self._pipeline.catalog
         if name in catalog.encoders or catalog.is_routed(name):

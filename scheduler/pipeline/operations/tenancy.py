@@ -36,9 +36,8 @@ def digest(*names: object) -> bytes:
     return hashlib.blake2b(repr(names).encode(), digest_size=16).digest()
 
 
-def request_id(request: Message, host: HostedModel, caller: Caller) -> str:
+def request_id(own_id: str, host: HostedModel, caller: Caller) -> str:
     """An id names a request to a replica only where another request can stop it."""
-    own_id: str = request.id
     return f"{caller.tenant}/{own_id}" if own_id and caller.tenant and host.takes_stop else own_id
 
 
@@ -47,18 +46,19 @@ def addressed(request: Message, raw: bytes, host: HostedModel, caller: Caller) -
 
     Protobuf joins two messages that are sent as one, and keeps a field's last value.
     """
-    if host.name == request.model_name and not caller.tenant:
+    may_name = caller.salt or host.takes_stop or host.takes_adapters or request.parameters
+    if host.name == request.model_name and not (caller.tenant and may_name):
         return raw
     changes = service_pb2.ModelInferRequest()
     if host.name != request.model_name:
         changes.model_name = host.name
-    if (sent_id := request_id(request, host, caller)) != request.id:
+    if (sent_id := request_id(request.id, host, caller)) != request.id:
         changes.id = sent_id
     if caller.tenant and (given := sequence_id(request)):
         _set_sequence(changes, given, host, caller)
     if caller.salt:
         _add_salt(changes, request, host, caller)
-    if caller.has_neighbours and _ADAPTER.encode() in raw:
+    if caller.has_neighbours and any(tensor.name == _ADAPTER for tensor in request.inputs):
         raw = _with_own_adapter(request, caller)
     return raw + bytes(changes.SerializeToString())
 

@@ -12,6 +12,8 @@ from headrace.scheduler.upstreams.triton import wire
 from headrace.scheduler.upstreams.triton.calls import InferCall, StreamCall
 from headrace.scheduler.upstreams.triton.wire import Message
 
+_TELLING = frozenset(["num_input_tokens", "num_output_tokens", "output_ids", "text_output"])
+
 
 @dataclass(slots=True)
 class Asked:
@@ -48,11 +50,15 @@ class _TensorReader(Reader[bytes]):
     def _of_whole(self, response: Message) -> Usage:
         """Where nothing in it is text, its tokens are unknown, and none are counted."""
         asked, written = self._asked, 0
-        if response and asked.max_tokens:
-            read, stated = (_number(response, f"num_{each}_tokens") for each in ("input", "output"))
+        if response and asked.max_tokens and (found := wire.raw_outputs(response, _TELLING)):
+            if "output_ids" in found:
+                return self._of_ids(wire.count_tokens(response) or 0)
+            read, stated = (
+                _number(found.get(f"num_{each}_tokens")) for each in ("input", "output")
+            )
             if read is not None and stated is not None:
                 return Usage(read, stated)
-            chars = len(wire.raw_output(response, "text_output") or b"")
+            chars = len(found.get("text_output", b""))
             written = min(chars // CHARS_PER_TOKEN, asked.max_tokens) if stated is None else stated
         return Usage(asked.prompt_tokens, written, estimated=True)
 
@@ -68,14 +74,7 @@ class UnaryResponse(_TensorReader):
         return [pieces[0] + service_pb2.ModelInferResponse(id=self._own_id).SerializeToString()]
 
     def usage(self, *, whole: bool) -> Usage:
-        response = self.call.response
-        if (
-            response
-            and self._asked.max_tokens
-            and (count := wire.count_tokens(response)) is not None
-        ):
-            return self._of_ids(count)
-        return self._of_whole(response)
+        return self._of_whole(self.call.response)
 
 
 class Responses(_TensorReader):
@@ -131,6 +130,5 @@ class OnlyResponse(Responses):
         return [self._response.SerializeToString()]
 
 
-def _number(response: Message, name: str) -> int | None:
-    data = wire.raw_output(response, name)
+def _number(data: bytes | None) -> int | None:
     return int.from_bytes(data, "little") if data and len(data) == 4 else None

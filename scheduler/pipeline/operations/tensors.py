@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from itertools import chain, repeat
 
 from headrace.core.errors import Code, RequestError
 from headrace.core.requests import CHARS_PER_TOKEN
@@ -26,6 +25,13 @@ from headrace.scheduler.upstreams.triton.calls import InferCall, StreamCall
 from headrace.scheduler.upstreams.triton.wire import Message
 
 _MAX_WEIGHT_TOKENS = 1 << 20  # a shape is the client's claim, which the replica has yet to check
+_TELLING = frozenset(
+    [
+        *("input_ids", "text_input", "max_tokens", "request_output_len"),
+        *("stream", "streaming", "exclude_input_in_output", "stop"),
+    ]
+)
+"""The inputs that say something of a request. Others may be large, and are never copied."""
 
 
 class TensorOperation(Operation[bytes]):
@@ -48,10 +54,11 @@ class TensorOperation(Operation[bytes]):
         if b"sequence_id" in raw and (given := tenancy.sequence_id(request)):
             self._sequence = tenancy.digest(caller.tenant, self.model, given)
             self.job.session = self._sequence.hex()
-        self._stop_key = (caller.tenant, self.model, request.id)
+        self._id: str = request.id
+        self._stop_key = (caller.tenant, self.model, self._id)
         self._hosts: list[HostedModel] | None = None
         """Where it is running, if a `stop` request may come looking for it."""
-        if request.id and not self._is_stop and self._stop_key not in pipeline.stoppable:
+        if self._id and not self._is_stop and self._stop_key not in pipeline.stoppable:
             self._hosts = pipeline.stoppable[self._stop_key] = []
 
     def only_host(self, queue: PoolQueue) -> HostedModel | None:
@@ -65,14 +72,14 @@ class TensorOperation(Operation[bytes]):
         return not self._was_stopped
 
     def start(self, host: HostedModel, sink: Sink) -> Reader[bytes]:
-        if self._was_stopped:
-            raise RequestError(Code.CANCELLED, "the request was stopped")
         if self._hosts is not None:
+            if self._was_stopped:
+                raise RequestError(Code.CANCELLED, "the request was stopped")
             self._hosts.append(host)
         request, caller = self._request, self._caller
         sent = tenancy.addressed(request, self._raw, host, caller)
-        sent_id = tenancy.request_id(request, host, caller)
-        own_id = request.id if sent_id != request.id else None
+        sent_id = tenancy.request_id(self._id, host, caller)
+        own_id = self._id if sent_id != self._id else None
         if self._is_unary and not (host.streams or self._sequence):
             call = InferCall(host.triton.channel, sent, caller.deadline_s, sink)
             return UnaryResponse(call, self._asked, host, own_id)
@@ -99,9 +106,12 @@ class TensorOperation(Operation[bytes]):
         self.job = job = self._caller.job(1, wanted, streams=False)
         self._asked = asked = Asked()
         # A slice is far quicker to loop over than protobuf's own container.
-        contents = chain(request.raw_input_contents[:], repeat(b""))
-        for tensor, data in zip(request.inputs[:], contents, strict=False):
-            if (name := tensor.name) == "input_ids":
+        contents = request.raw_input_contents
+        for index, tensor in enumerate(request.inputs[:]):
+            if (name := tensor.name) not in _TELLING:
+                continue
+            data = contents[index] if index < len(contents) else b""
+            if name == "input_ids":
                 job.prompt_tokens = min(max(1, math.prod(tensor.shape[:2])), _MAX_WEIGHT_TOKENS)
                 asked.has_token_ids = True
             elif name == "text_input":
@@ -112,7 +122,7 @@ class TensorOperation(Operation[bytes]):
             elif name in ("max_tokens", "request_output_len"):
                 job.objectives = self._pipeline.config.objectives(self.model)
                 given = int.from_bytes(data[:4], "little", signed=True)
-                asked.max_tokens = max(0, given, *tensor.contents.int_contents[:1])
+                asked.max_tokens = max(0, given if data else sum(tensor.contents.int_contents[:1]))
                 job.max_tokens = asked.max_tokens or job.max_tokens
             elif name == "exclude_input_in_output":
                 asked.excludes_prompt = _is_true(tensor, data)

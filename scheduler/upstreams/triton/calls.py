@@ -43,11 +43,13 @@ class InferCall(Call[bytes]):
             raise malformed("it is empty")
         if self._check:
             self._check(response)
-        self.response, self._is_whole = response, True
+        self.response = response
         pieces.append(message)
 
     def _conclude(self, error: RequestError | None) -> list[bytes]:
-        raise errors.failure_of_status(error, self._sent) if error else malformed("it is missing")
+        if error:
+            raise errors.failure_of_status(error, self._sent)
+        return []
 
 
 class StreamCall(Call[bytes]):

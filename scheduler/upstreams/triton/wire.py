@@ -5,13 +5,14 @@ Repeated fields are sliced before a loop: protobuf ends each of its own by raisi
 
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from headrace.core.contracts.tensors import Tensor
+from headrace.core.contracts.tokens import TOKEN_OUTPUTS
 from headrace.core.errors import InvalidRequest, quote
 
 Message = Any  # Triton's generated classes ship no types
@@ -85,9 +86,8 @@ class TokenPattern:
 
     def learn(self, raw: bytes, response: Message) -> None:
         """From a streamed response, if it has just one token and is not the final one."""
-        outputs = _raw_outputs(response)
-        token = outputs["output_ids"]
-        is_plain = len(token) == 4 == max(map(len, outputs.values()))
+        token = raw_outputs(response, TOKEN_OUTPUTS)["output_ids"]
+        is_plain = len(token) == 4 == max(map(len, response.raw_output_contents[:]))
         if is_plain and count_tokens(response) == 1 and not flag(response, FINAL_RESPONSE):
             parts = raw.split(_FOUR_RAW_BYTES + token)
             if len(parts) == 2:  # or another tensor has the same value, and either may be it
@@ -115,7 +115,7 @@ def read_outputs(response: Message) -> dict[str, Tensor]:
 
 def read_tokens(response: Message) -> tuple[int, ...] | None:
     """Of the token contract, less any padding. None if the response has no `output_ids`."""
-    if "output_ids" not in (found := _raw_outputs(response)):
+    if "output_ids" not in (found := raw_outputs(response, TOKEN_OUTPUTS)):
         return None
     (length,) = _LENGTH.unpack_from(found["sequence_length"])
     return struct.unpack_from(f"<{length}i", found["output_ids"])
@@ -123,7 +123,7 @@ def read_tokens(response: Message) -> tuple[int, ...] | None:
 
 def count_tokens(response: Message) -> int | None:
     """In all of its beams. None if the response has no `output_ids`."""
-    if "output_ids" not in (found := _raw_outputs(response)):
+    if "output_ids" not in (found := raw_outputs(response, TOKEN_OUTPUTS)):
         return None
     room = len(found["output_ids"]) // _TOKEN.size
     lengths = found.get("sequence_length", b"")
@@ -132,11 +132,13 @@ def count_tokens(response: Message) -> int | None:
     return min(room, sum(length for (length,) in _LENGTH.iter_unpack(lengths)))
 
 
-def raw_output(response: Message, name: str) -> bytes | None:
-    for index, output in enumerate(response.outputs[: len(response.raw_output_contents)]):
-        if output.name == name:
-            return bytes(response.raw_output_contents[index])
-    return None
+def raw_outputs(response: Message, names: Container[str]) -> dict[str, bytes]:
+    """Only these, since the others may be large to copy."""
+    found = {}
+    for index, output in enumerate(response.outputs[:]):
+        if (name := output.name) in names and index < len(response.raw_output_contents):
+            found[name] = response.raw_output_contents[index]
+    return found
 
 
 def new_request(model: str, tensors: Iterable[Tensor], outputs: Iterable[str] = ()) -> Message:
@@ -162,14 +164,6 @@ def flag(message: Message, name: str) -> bool:
 
 def string(message: Message, name: str) -> str:
     return str(message.parameters[name].string_param) if name in message.parameters else ""
-
-
-def _raw_outputs(response: Message) -> dict[str, bytes]:
-    """Empty unless it has token ids, since other models' outputs may be large to copy."""
-    names = [each.name for each in response.outputs[:]]
-    if "output_ids" not in names:
-        return {}
-    return dict(zip(names, response.raw_output_contents[:], strict=False))
 
 
 def _write(tensors: Iterable[Tensor], headers: Message, contents: Message) -> None:

@@ -3,7 +3,8 @@
     python benchmarks/chaos.py [--requests 100000]
 
 A stand-in's next token depends on how many came before it, so a token that is repeated or lost
-in a resume changes the text. One request in four streams.
+in a resume changes the text. One request in four streams. The gateway has two workers and a key.
+After each fault it is reloaded, with the model in a pool of another name.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from typing import Any
 
 import aiohttp
 import uvloop
-from processes import free_port, memory_mb, running
+from processes import free_port, running
 from prometheus_client.parser import text_string_to_metric_families
 from timed_fleet import MODEL, token_at
 
@@ -31,12 +32,15 @@ from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import RequestError
 from headrace.core.hub import fetch_text_files
 from headrace.core.text.tokenizer import Tokenizer
+from headrace.scheduler.access.keys import Key, KeyFile, digest, new_secret
 from headrace.scheduler.upstreams.triton import wire
 from headrace.scheduler.upstreams.triton.client import TritonClient
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FAULTS = ("kill", "freeze", "slow", "restart")
+FAULTS = ("kill", "freeze", "slow", "restart", "fail", "garbage", "trickle")
+CONNECTIONS = 8
 AT_ONCE = 64
+MEMORY = "process_resident_memory_bytes"
 ANSWER_TOKENS = 6
 
 
@@ -61,6 +65,11 @@ class StandIn:
             self.start()
             await self.listening()
             return
+        if fault in ("fail", "garbage", "trickle"):
+            await self._behave(fault)
+            await asyncio.sleep(period_s)
+            await self._behave("well")
+            return
         # A slow one is frozen for nine tenths of the time, in short spells.
         for _ in range(1 if fault == "freeze" else int(10 * period_s)):
             self.process.send_signal(signal.SIGSTOP)
@@ -68,17 +77,69 @@ class StandIn:
             self.process.send_signal(signal.SIGCONT)
             await asyncio.sleep(0.01)
 
+    async def _behave(self, name: str) -> None:
+        async with aiohttp.request("POST", f"http://127.0.0.1:{self.ports[1]}/behave/{name}"):
+            pass
+
+
+class Gateway:
+    def __init__(self, folder: Path, stand_ins: list[StandIn]) -> None:
+        self.grpc, self.http, self.metrics = free_port(), free_port(), free_port()
+        self.key, self.reloads = new_secret(), 0
+        self._path = folder / "chaos.yaml"
+        self._replicas = ["127.0.0.1:{},metrics={}".format(*each.ports) for each in stand_ins]
+        key = Key(sha256=digest(self.key), tenant="chaos", admin=True)
+        KeyFile(keys={"chaos": key}).write(folder / "keys.json")
+        self._write_config()
+        self.command = [sys.executable, "-m", "headrace.control", "serve", "-c", self._path]
+
+    async def reload(self) -> None:
+        self.reloads += 1
+        self._write_config()
+        url, headers = (
+            f"http://127.0.0.1:{self.http}/admin/reload",
+            {"Authorization": f"Bearer {self.key}"},
+        )
+        async with aiohttp.request("POST", url, headers=headers, raise_for_status=True):
+            pass
+
+    async def totals(self) -> Counter[str]:
+        async with aiohttp.request("GET", f"http://127.0.0.1:{self.metrics}/metrics") as page:
+            families = text_string_to_metric_families(await page.text())
+        found = Counter[str]()
+        for sample in (each for family in families for each in family.samples):
+            found[sample.name] += sample.value
+        return found
+
+    def _write_config(self) -> None:
+        pools = {f"pool-{self.reloads % 2}": {"triton": self._replicas}}
+        ports = {"grpc_port": self.grpc, "http_port": self.http, "metrics_port": self.metrics}
+        config = {
+            "models": {MODEL: {"source": TOKENIZER, "pools": pools}},
+            "gateway": ports | {"workers": 2, "keys_file": "keys.json", "stall_timeout_s": 2},
+            "control": {"state": "state"},
+        }
+        self._path.write_text(json.dumps(config))
+
 
 async def run(
-    count: int, period_s: float, stand_ins: list[StandIn], ports: list[int], pid: int
+    count: int, period_s: float, stand_ins: list[StandIn], gateway: Gateway
 ) -> dict[str, Any]:
     tokenizer = Tokenizer(fetch_text_files(Checkpoint(source=TOKENIZER)))
-    client, numbers = TritonClient(f"127.0.0.1:{ports[0]}"), iter(range(count))
+    clients = [
+        TritonClient(f"127.0.0.1:{gateway.grpc}", key=gateway.key) for _ in range(CONNECTIONS)
+    ]
     failed, faults, wrong, memory = Counter[str](), Counter[str](), 0, {}
+    # A short run goes on until it has met every fault.
+    numbers = itertools.takewhile(
+        lambda n: n < count or len(faults) < len(FAULTS), itertools.count()
+    )
+    sent = 0
 
-    async def send() -> None:
-        nonlocal wrong
+    async def send(client: TritonClient) -> None:
+        nonlocal wrong, sent
         for number in numbers:
+            sent += 1
             words = 1 + number % 40
             values = {
                 "text_input": b" the" * words,
@@ -102,35 +163,34 @@ async def run(
             except RequestError as error:
                 failed[str(error)] += 1
             if number + 1 in (count // 10, count):
-                memory[number + 1] = round(memory_mb(pid), 1)
+                memory[number + 1] = round((await gateway.totals())[MEMORY] / 1e6)
 
     async def make_trouble() -> None:
         for turn in itertools.count():
             await asyncio.sleep(period_s)
-            faults[fault := FAULTS[turn % 4]] += 1
-            await stand_ins[(turn + turn // 4) % 4].suffer(fault, period_s)
+            fault = FAULTS[turn % len(FAULTS)]
+            await stand_ins[turn % len(stand_ins)].suffer(fault, period_s)
+            await gateway.reload()
+            faults[fault] += 1
 
-    started_s, trouble = time.monotonic(), asyncio.create_task(make_trouble())
-    await asyncio.gather(*(send() for _ in range(AT_ONCE)))
-    trouble.cancel()
-    async with (
-        aiohttp.ClientSession() as session,
-        session.get(f"http://127.0.0.1:{ports[1]}/metrics") as page,
-    ):
-        samples = [
-            each
-            for family in text_string_to_metric_families(await page.text())
-            for each in family.samples
-        ]
+    started_s = time.monotonic()
+    async with asyncio.TaskGroup() as tasks:
+        trouble = tasks.create_task(make_trouble())
+        await asyncio.gather(*(send(clients[each % CONNECTIONS]) for each in range(AT_ONCE)))
+        trouble.cancel()
+    await asyncio.sleep(0.2)  # for the workers to tell the hub
+    totals = await gateway.totals()
     return {
-        "requests": count,
+        "requests": sent,
+        "counted": totals["headrace_requests_total"],
         "seconds": round(time.monotonic() - started_s),
         "faults": faults,
+        "reloads": gateway.reloads,
         "failed": failed,
         "wrong_text": wrong,
-        "retries": sum(each.value for each in samples if each.name == "headrace_retries_total"),
-        "left_in_flight": sum(each.value for each in samples if each.name.endswith("in_flight")),
-        "memory_mb_after": memory,
+        "retries": totals["headrace_retries_total"],
+        "left_in_flight": totals["headrace_in_flight"] + totals["headrace_replica_in_flight"],
+        "workers_memory_mb_after": memory,
     }
 
 
@@ -140,29 +200,15 @@ async def main() -> None:
     parser.add_argument("--period-s", type=float, default=3)
     parser.add_argument("--json", action="store_true", help="on one line")
     arguments = parser.parse_args()
-    stand_ins, ports = [StandIn() for _ in range(4)], [free_port(), free_port()]
-    pool = {"triton": ["127.0.0.1:{},metrics={}".format(*each.ports) for each in stand_ins]}
-    config = {
-        "models": {MODEL: {"source": TOKENIZER, "pools": {"all": pool}}},
-        "gateway": {
-            "grpc_port": ports[0],
-            "metrics_port": ports[1],
-            "http_port": 0,
-            "stall_timeout_s": 2,
-        },
-    }
+    stand_ins = [StandIn() for _ in range(4)]
     for each in stand_ins:
         each.start()
     try:
         await asyncio.gather(*(each.listening() for each in stand_ins))
-        with tempfile.NamedTemporaryFile("w") as file:
-            print(json.dumps(config), file=file, flush=True)
-            with running(
-                [sys.executable, "-m", "headrace.control", "serve", "-c", file.name], ports[0]
-            ) as gateway:
-                found = await run(
-                    arguments.requests, arguments.period_s, stand_ins, ports, gateway.pid
-                )
+        with tempfile.TemporaryDirectory() as folder:
+            gateway = Gateway(Path(folder), stand_ins)
+            with running(gateway.command, gateway.metrics):
+                found = await run(arguments.requests, arguments.period_s, stand_ins, gateway)
     finally:
         for each in stand_ins:
             each.process.kill()

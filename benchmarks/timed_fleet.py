@@ -4,11 +4,13 @@
 
 Each speaks Triton's token contract, exports its gauges, and speaks the OpenAI chat API. Once they
 listen, one line of JSON gives their addresses. A prompt's words count as its tokens.
+`POST /behave/NAME` makes one `fail` at once, answer `garbage`, `trickle`, or be `well` again.
 """
 
 import argparse
 import asyncio
 import functools
+import itertools
 import json
 import time
 from collections.abc import AsyncIterator
@@ -31,6 +33,7 @@ from headrace.scheduler.upstreams.triton import wire
 
 MODEL = "llm"
 BLOCK_TOKENS = 32
+TRICKLE_S = 0.4
 OTHER_METRICS = 'nv_inference_count{model="other",version="1"} 0\n' * 100  # as a real page has
 WORDS = (260, 282, 284, 288, 281, 314, 338)  # " the", " of" and so on, to SmolLM2's tokenizer
 
@@ -43,6 +46,7 @@ class TimedEngine:
     def __init__(self, profile: Profile, model: str) -> None:
         self.model = model
         self.batcher = Batcher(profile)
+        self.behaviour = "well"
         self._stepping: asyncio.Task[None] | None = None
 
     async def answer(self, prompt: list[int], max_tokens: int) -> AsyncIterator[None]:
@@ -54,6 +58,8 @@ class TimedEngine:
             self._stepping = asyncio.create_task(self._step())
         try:
             for _ in range(max_tokens):
+                if self.behaviour == "trickle":
+                    await asyncio.sleep(TRICKLE_S)
                 yield await ticks.get()
         finally:
             self.batcher.remove(sequence)
@@ -111,7 +117,21 @@ def triton_server(engine: TimedEngine, *, echo: bool) -> grpc.aio.Server:
         message.infer_response.parameters[wire.FINAL_RESPONSE].bool_param = final
         return message.SerializeToString()
 
+    # Triton's words for a model that is gone, a server that is stopping, and a wrong request.
+    failures = itertools.cycle(
+        service_pb2.ModelStreamInferResponse(error_message=words).SerializeToString()
+        for words in (
+            "Request for unknown model: 'llm' has no available versions",
+            "Server not ready",
+            "unexpected shape for input 'input_ids' for model 'llm'",
+        )
+    )
+    garbage = itertools.cycle([b"\xff\xff\xff", b"\x78\x01", response(0, 1, final=True)[:-3]])
+
     async def infer(raw: bytes, context: Any) -> None:
+        if engine.behaviour == "fail":
+            await context.write(next(failures))
+            return
         inputs = Inputs(wire.read_inputs(wire.parse_request(raw), 1 << 20), tokens.INPUTS)
         asked, made = tokens.read_request(inputs), 0
         async with aclosing(engine.answer(asked.prompt, asked.max_tokens)) as ticks:
@@ -119,7 +139,8 @@ def triton_server(engine: TimedEngine, *, echo: bool) -> grpc.aio.Server:
                 final = (made := made + 1) == asked.max_tokens
                 if count := 1 if asked.stream else made * final:
                     position = (len(asked.prompt) + made - count) % len(WORDS)
-                    await context.write(response(position, count, final=final))
+                    sound = response(position, count, final=final)
+                    await context.write(next(garbage) if engine.behaviour == "garbage" else sound)
 
     def constant(message: Any) -> Any:
         async def answer(*_: Any) -> bytes:
@@ -181,6 +202,10 @@ def http_app(engine: TimedEngine) -> web.Application:
             await response.write(event({}, "length", usage=usage) + b"data: [DONE]\n\n")
         return response
 
+    async def behave(request: web.Request) -> web.Response:
+        engine.behaviour = request.match_info["name"]
+        return web.Response()
+
     def page(make: Any) -> Any:
         async def get(_: web.Request) -> web.Response:
             body = make()
@@ -192,6 +217,7 @@ def http_app(engine: TimedEngine) -> web.Application:
     information = {"model_path": MODEL, "served_model_name": MODEL, "dp_size": 1}
     app = web.Application(client_max_size=64 << 20)
     app.router.add_post("/v1/chat/completions", chat)
+    app.router.add_post("/behave/{name}", behave)
     app.router.add_get("/v1/models", page(lambda: models))
     app.router.add_get("/v1/loads", page(engine.loads))
     app.router.add_get("/metrics", page(engine.metrics))

@@ -155,11 +155,11 @@ class Attempts:
         if not live.attempt.made_progress:
             self._make_winner(live, now_s)
         lease.load.health.progress_s = now_s
-        lease.progress(tokens := reader.call.tokens, now_s)
+        lease.progress(reader.call.tokens, now_s)
         if for_client := reader.take(pieces):
             self._has_seen = True
             assert self._client
-            self._client.deliver(for_client, self._job.prompt_tokens + tokens)
+            self._client.deliver(for_client, self._job.prompt_tokens + reader.call.written_tokens)
         if reader.is_cut_short and self.is_open:
             self._succeed(live)
 

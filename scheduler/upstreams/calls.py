@@ -31,6 +31,11 @@ class Call(Generic[Piece]):
         self._sink: Sink | None = sink
         self._is_whole = self._has_pushed = False
 
+    @property
+    def written_tokens(self) -> int:
+        """The best estimate so far of what the replica will charge for."""
+        return self.tokens
+
     def cancel(self) -> None:
         if self._sink:
             self._sink = None

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from headrace.control.config_file import MAX_CONFIG_BYTES, load_config
@@ -60,3 +62,19 @@ def test_folder_is_relative_to_the_config_file(load, tmp_path):
     (tmp_path / "weights").mkdir()
     config = load("models:\n  small: {source: weights}\n")
     assert config.models["small"].source == str(tmp_path / "weights")
+
+
+def test_config_that_is_a_link_keeps_its_files_and_its_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for name in ("1", "2"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "keys.json").touch()
+        (tmp_path / name / "c.yaml").write_text(
+            "{models: {m: {source: a/b}}, gateway: {keys_file: keys.json}}"
+        )
+    (ledger := Path(load_config(tmp_path / "1/c.yaml").control.state)).mkdir(parents=True)
+    for name in ("1", "2"):
+        (tmp_path / "new").symlink_to(f"{name}/c.yaml")
+        config = load_config((tmp_path / "new").replace(tmp_path / "c.yaml"))
+        assert config.gateway.keys_file == str(tmp_path / name / "keys.json")
+        assert Path(config.control.state).samefile(ledger)

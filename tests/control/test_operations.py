@@ -1,104 +1,20 @@
-"""The real command under signals, with one process and with several."""
+"""The real command, with one process and with several."""
 
 import asyncio
 import json
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from support.client import Client, fetch, metric, text_request
-from support.fake_openai import FakeOpenAi
-from support.fake_triton import EchoLlm, FakeTriton
-from support.models import SMALL
-from support.served import headrace, serving
+from support.client import metric
+from support.served import headrace
+from support.small_gateway import ask, config
 from support.waiting import until
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-async def replicas():
-    started = [await FakeTriton(EchoLlm("small")).start() for _ in range(2)]
-    yield started
-    for replica in started:
-        await replica.stop()
-
-
-@pytest.fixture
-async def serve(tmp_path):
-    """In a thread, since the stand-ins that it calls run on this loop."""
-    managers = []
-
-    async def serve(*arguments, **options):
-        managers.append(serving(tmp_path, *arguments, **options))
-        return await asyncio.to_thread(managers[-1].__enter__)
-
-    yield serve
-    for manager in managers:
-        await asyncio.to_thread(manager.__exit__, None, None, None)
-
-
-def config(replicas, **gateway):
-    pools = {"p": {"triton": [each.option for each in replicas]}}
-    return {"models": {"small": {"source": SMALL, "pools": pools}}, "gateway": gateway}
-
-
-def ask(served, model="small", stream=True, **options):
-    """On a connection of its own, which any worker may get."""
-
-    async def run():
-        client = Client(served.grpc)
-        try:
-            (answer,) = await client.stream(
-                text_request(model, "one two three", stream=stream), **options
-            )
-        finally:
-            await client.channel.close()
-        return answer.error or answer.text
-
-    return asyncio.create_task(run())
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-async def test_reload_and_drain_drop_no_request(serve, tmp_path, replicas, workers):
-    old, new = replicas
-    served = await serve(f"--workers={workers}", config=config([old]))
-    for replica in replicas:
-        replica.models["small"].pause_at = 1
-    before = ask(served)
-    await until(lambda: old.open_calls)
-
-    (tmp_path / "config.yaml").write_text("models: [")
-    served.process.send_signal(signal.SIGHUP)
-    await until(lambda: "the old config stays in force" in served.log)
-    changed = config([new]) | {"intents": {"added": {"model": "small"}}}
-    (tmp_path / "config.yaml").write_text(json.dumps(changed))
-    served.process.send_signal(signal.SIGHUP)
-
-    async def all_follow():
-        found = [(await fetch(served.http, "/status"))[1] for _ in range(12)]
-        return all(
-            "added" in each["models"] and [r["draining"] for r in each["replicas"]].count(True)
-            for each in found
-        )
-
-    await until(all_follow)
-    after = ask(served)
-    await until(lambda: new.open_calls)
-
-    served.process.terminate()
-    await until(lambda: "draining" in served.log)
-    await asyncio.sleep(1.5)
-    for replica in replicas:
-        replica.models["small"].pause.set()
-    assert [await before, await after] == ["one two three"] * 2
-    assert await asyncio.to_thread(served.process.wait) == 0
-    assert "Traceback" not in served.log
 
 
 async def test_workers_share_load_metrics_and_limits_and_are_replaced(serve, tmp_path, replicas):
@@ -135,11 +51,9 @@ async def test_workers_share_load_metrics_and_limits_and_are_replaced(serve, tmp
     assert await metric(served.metrics, "headrace_requests_total") == 20
 
 
-async def test_openai_server_is_fronted_with_no_config(serve):
-    vendor = await FakeOpenAi().start()
+async def test_openai_server_is_fronted_with_no_config(serve, vendor):
     served = await serve(f"--openai={vendor.url}")
     assert await ask(served, "theirs") == "Hello there"
-    await vendor.stop()
 
 
 async def test_trace_continues_the_callers(serve, replicas):
@@ -172,9 +86,10 @@ def test_short_chaos_run_loses_nothing():
         sys.executable,
         ROOT / "benchmarks/chaos.py",
         "--requests=3000",
-        "--period-s=1",
+        "--period-s=0.6",
         "--json",
     ]
     found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert (found["failed"], found["wrong_text"], found["left_in_flight"]) == ({}, 0, 0)
+    assert (found["counted"], len(found["faults"])) == (found["requests"], 7)
     assert found["retries"] > 0

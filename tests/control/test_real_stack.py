@@ -3,6 +3,7 @@
 import asyncio
 import json
 import queue
+import re
 
 import numpy as np
 import openai
@@ -12,7 +13,15 @@ import yaml
 
 from headrace.control.config_file import DEFAULT_CONFIG
 from headrace.core.contracts.encoders import INTENT, write_texts
-from support.client import Answer, Client, fetch, metric, tensor_request, text_request
+from support.client import (
+    Answer,
+    Client,
+    fetch,
+    metric,
+    tensor_request,
+    text_request,
+    token_request,
+)
 from support.served import headrace, serving
 from support.waiting import until
 
@@ -143,6 +152,20 @@ async def test_replicas_survive_a_storm_of_cancellations(served, client):
     await asyncio.gather(*(impatient(index / 200) for index in range(200)))
     assert (await client.infer(text_request("small", "Hello", max_tokens=1))).text
     assert "restarting" not in served.log
+
+
+async def test_replicas_survive_refusals_beside_ordinary_requests(served, client):
+    """The short form of benchmarks/refusals.py."""
+    for _ in range(8):
+        *refused, ordinary = await client.stream(
+            *(token_request("small", [10**6], 1) for _ in range(100)),
+            text_request("small", "Hello", max_tokens=1),
+        )
+        assert {(each.parameters["error_code"], each.error) for each in refused} == {
+            ("INVALID_ARGUMENT", "token id 1000000 is outside the vocabulary of 49152")
+        }
+        assert ordinary.text
+    assert not re.search("restarting|ejected", served.log)
 
 
 async def test_seed_repeats_a_sampled_answer_on_either_replica(client):

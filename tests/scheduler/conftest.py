@@ -9,6 +9,7 @@ import pytest
 
 from headrace.core.config.schema import Config
 from headrace.scheduler.access.gate import load_keys
+from headrace.scheduler.access.keys import Key, KeyFile, digest
 from headrace.scheduler.app.gateway import GatewayProcess, run_gateway
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.specs import configured_replicas
@@ -110,6 +111,20 @@ class Rig:
         client = Client(process.endpoints.grpc)
         self._cleanup.push_async_callback(client.channel.close)
         return Gateway(process, client)
+
+
+@pytest.fixture
+def keys(tmp_path):
+    """Writes keys whose secrets are their names, and gives the gateway's settings for them."""
+
+    def write(**named):
+        found = {
+            name: Key(sha256=digest(name), **{"tenant": name} | key) for name, key in named.items()
+        }
+        KeyFile(keys=found).write(tmp_path / "keys.json")
+        return {"keys_file": str(tmp_path / "keys.json"), "share_prefix_cache": True}
+
+    return write
 
 
 async def _reload_nothing():

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from headrace.scheduler.pipeline import attempts
-from headrace.scheduler.policy.retries import RetryBudget
 from headrace.scheduler.upstreams.triton.calls import TokenCall
-from support.client import tensor_request, text_request
+from support.client import tensor_request, text_request, token_request
 from support.fake_triton import CountingLlm, Failure, Model
+from support.models import SMALL
 from support.waiting import until
 
 
@@ -177,11 +177,48 @@ async def test_draining_replica_gets_no_new_work_and_finishes_its_streams(rig, r
     assert (answer.error, len(leaving.calls), len(gateway.fleet.replicas)) == ("", 1, 2)
 
 
-def test_retries_are_limited_to_a_share_of_requests():
-    budget, allowed = RetryBudget(), 0
-    for request in range(10_000):
-        budget.earn()
-        if budget.allows(now_s=request / 1000):
-            budget.spend()
-            allowed += 1
-    assert allowed == pytest.approx(100 + 0.2 * 10_000 + 10 * 10, abs=3)
+async def test_half_an_answer_is_never_followed_by_another_kind_of_servers_whole(rig, replicas):
+    server = await rig.vendor()
+    pools = {"own": {"triton": [replicas[0].option]}, "near": server.pool | {"outside": False}}
+    models = {"small": {"source": SMALL, "pools": pools}}
+    gateway = await rig.configured(models=models, gateway={"policy": "round-robin"})
+    broken = ask(gateway)
+    await break_in_mid_stream(replicas[:1])
+    (answer,) = await broken
+    assert (answer.parameters["error_code"], len(answer.pieces)) == ("UNAVAILABLE", 5)
+    assert not server.requests
+
+
+async def test_answer_that_the_client_has_not_seen_is_begun_again(rig, replicas):
+    """A stop string makes the engine stream, and a penalty rules out a resume."""
+    gateway = await rig.serve(replicas)
+    request = text_request("small", "one two", stop_words="never", presence_penalty=1.0)
+    whole = await gateway.client.infer(request)
+    broken = asyncio.create_task(gateway.client.infer(request))
+    await break_in_mid_stream(replicas)
+    assert (await broken).outputs == whole.outputs
+
+
+async def test_hedge_and_original_that_answer_together_leave_one_winner(rig, replicas, monkeypatch):
+    monkeypatch.setattr(attempts, "_MIN_HEDGE_S", 0.05)
+    gateway = await rig.serve(replicas[:2], gateway={"policy": "round-robin"})
+    for _ in range(2):
+        (whole,) = await ask(gateway)
+    replicas[1].models["small"].gate = gate = replicas[0].models["small"].gate
+    for _ in range(6):
+        gate.clear()
+        asking = ask(gateway)
+        await until(lambda: all(each.open_calls for each in replicas[:2]))
+        gate.set()
+        assert (await asking)[0].text == whole.text
+        await until(lambda: not any(each.open_calls for each in replicas))
+    assert not any(each.load.health.is_failing for each in gateway.fleet.hosts("small"))
+
+
+async def test_triton_is_never_sent_the_header_that_can_crash_it(rig, replicas):
+    gateway = await rig.serve(replicas[:1])
+    header = [("triton_grpc_error", "true")]
+    await gateway.client.stream(
+        text_request("small", "hi"), token_request("small", [1], 1), metadata=header
+    )
+    assert ["triton_grpc_error" in call.headers for call in replicas[0].calls] == [False, False]

@@ -2,12 +2,14 @@
 
 import asyncio
 
+import pytest
 from tritonclient.grpc import service_pb2
 
 from headrace.core.contracts.model_config import declare
+from headrace.core.contracts.tensors import Tensor
 from headrace.scheduler.upstreams.triton import wire
-from support.client import fetch, tensor_request, text_request
-from support.fake_triton import EchoLlm, Model
+from support.client import fetch, tensor_request, text_request, token_request
+from support.fake_triton import EchoLlm, Failure, Model
 from support.waiting import until
 
 
@@ -131,3 +133,71 @@ async def test_statistics_add_up_over_replicas(rig):
     await gateway.client.stream(*(tensor_request("a") for _ in range(7)))
     found = await gateway.client.stub.ModelStatistics(service_pb2.ModelStatisticsRequest(name="a"))
     assert [each.inference_count for each in found.model_stats] == [7]
+
+
+class SlowLlm(EchoLlm):
+    async def respond(self, call):
+        await asyncio.sleep(0.25)
+        async for outputs in super().respond(call):
+            yield outputs
+
+
+async def test_whole_answer_that_passes_through_counts_its_true_tokens(rig):
+    gateway = await rig.front([await rig.replica(SlowLlm("m"))], slo={"total_ms": 60_000})
+    await gateway.client.infer(token_request("m", list(range(50)), 64))
+    assert await gateway.metric("headrace_tokens_total", kind="output", count="exact") == 50
+    assert await gateway.metric("headrace_objectives_total", met="true") == 1
+    (load,) = (each.load for each in gateway.fleet.hosts("m"))
+    total_s = await gateway.metric("headrace_request_duration_seconds_sum")
+    assert load.pace.costs.step_s == pytest.approx(total_s / 51, rel=0.2)
+
+
+async def test_prompt_that_tensorrt_llm_repeats_is_not_counted_as_output(rig):
+    (model := EchoLlm("m")).config.backend = "tensorrtllm"
+    model.answer = lambda prompt: [*prompt, 1, 2]
+    gateway = await rig.front([await rig.replica(model)])
+    request = token_request("m", [7, 8, 9], 64)
+    at = [each.name for each in request.inputs].index("exclude_input_in_output")
+    del request.inputs[at], request.raw_input_contents[at]
+    await gateway.client.infer(request)
+    assert await gateway.metric("headrace_tokens_total", kind="output") == 2
+
+
+async def test_whole_text_that_passes_through_is_an_estimate_and_teaches_no_pace(rig):
+    class Ensemble(Model):
+        async def respond(self, call):
+            yield [Tensor("text_output", "BYTES", (1,), [b"word" * 50])]
+
+    gateway = await rig.front([await rig.replica(Ensemble("m"))], slo={"total_ms": 60_000})
+    await gateway.client.infer(text_request("m", "hi", max_tokens=99))
+    assert await gateway.metric("headrace_tokens_total", kind="output", count="estimated") == 51
+    assert gateway.fleet.hosts("m")[0].load.pace.costs.best_step_s == 0
+
+
+async def test_request_of_a_sequence_arrives_once(rig):
+    gateway = await rig.front([await rig.replica(Model("rnn"))])
+    await gateway.client.stream(*(tensor_request("rnn", sequence_id=1) for _ in range(5)))
+    queue = gateway.placement.queue("rnn", ())
+    assert (queue.arrived, queue.placed) == (5, 5)
+
+
+async def test_requests_of_a_sequence_need_no_ids_of_their_own(rig):
+    gateway = await rig.front([await rig.replica(Model("rnn", streams=True))])
+    requests = [tensor_request("rnn", sequence_id=1) for _ in range(4)]
+    for request, request_id in zip(requests, ["", "", "a", "a"], strict=True):
+        request.id = request_id
+    responses = [each async for each in gateway.client.stub.ModelStreamInfer(iter(requests))]
+    assert [each.infer_response.id for each in responses] == ["", "", "a", "a"]
+
+
+async def test_version_is_a_need(rig):
+    old, new = [await rig.replica(Model("m")) for _ in range(2)]
+    new.versions = ["1", "2"]
+    gateway = await rig.front([old, new])
+    (request := tensor_request("m")).model_version = "2"
+    new.models["m"].failure = Failure("INTERNAL")
+    for _ in range(6):
+        await gateway.client.refusal(request)
+    assert (len(old.calls), len(new.calls)) == (0, 6)
+    request.model_version = "3"
+    assert (await gateway.client.refusal(request))[0] == "NOT_FOUND"

@@ -9,8 +9,9 @@ import grpc
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.grpc import service_pb2_grpc
 
-from headrace.core.contracts import text
+from headrace.core.contracts import text, tokens
 from headrace.core.contracts.tensors import Tensor
+from headrace.core.requests import TokenRequest
 from headrace.scheduler.upstreams.triton import wire
 
 _ids = itertools.count(1)
@@ -34,6 +35,15 @@ def tensor_request(model, *tensors, **parameters):
         kind = {bool: "bool", int: "int64", str: "string"}[type(value)]
         setattr(request.parameters[name], f"{kind}_param", value)
     return request
+
+
+def token_request(model, prompt, max_tokens, *, stream=False, **parameters):
+    asked = TokenRequest(prompt, max_tokens, stream=stream)
+    return tensor_request(model, *tokens.write_request(asked), **parameters)
+
+
+def bearer(key):
+    return [("authorization", f"Bearer {key}")]
 
 
 @dataclass

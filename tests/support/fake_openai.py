@@ -58,6 +58,7 @@ class FakeOpenAi:
         self.requests.append((body := await request.json(), request.headers))
         try:
             await self.gate.wait()
+            await self.before_answering(body)
             if self.refusal:
                 status, headers, message = self.refusal
                 return web.json_response(
@@ -68,6 +69,9 @@ class FakeOpenAi:
         except asyncio.CancelledError:
             self.cancelled += 1
             raise
+
+    async def before_answering(self, body):
+        """For a test to replace."""
 
     def _usual(self, request, body):
         usage = {"usage": self.usage} if self.usage else {}

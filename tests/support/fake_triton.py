@@ -93,6 +93,10 @@ class CountingLlm(EchoLlm):
 class Embedder(Model):
     """A text's embedding is its length, and 1."""
 
+    def __init__(self, name):
+        super().__init__(name)
+        self.config = declare(name, encoders.INPUTS.values(), [encoders.EMBEDDING])
+
     async def respond(self, call):
         texts = encoders.read_texts(wire.read_inputs(call.request))
         values = [value for text in texts for value in (len(text), 1)]
@@ -114,6 +118,7 @@ class Classifier(Model):
 class FakeTriton:
     def __init__(self, *models):
         self.models = {model.config.name: model for model in models}
+        self.versions = ["1"]
         self.calls = []
         self.metrics_page = None
         self.scrapes = 0
@@ -199,7 +204,8 @@ class FakeTriton:
     async def _index(self, *_):
         index = service_pb2.RepositoryIndexResponse()
         for name in self.models:
-            index.models.add(name=name, version="1", state="READY")
+            for version in self.versions:
+                index.models.add(name=name, version=version, state="READY")
         return index
 
     async def _config(self, request, _):
@@ -247,7 +253,7 @@ class FakeTriton:
                 await write(response, final=not is_decoupled)
         except Failure as failure:
             await write(bare, final=True, error=str(failure))
-        except asyncio.CancelledError as error:
+        except BaseException as error:
             await responses.athrow(error)
             raise
         else:

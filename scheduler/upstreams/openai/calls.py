@@ -83,10 +83,13 @@ class OpenAiCall(Call[Part]):
         self._gave_up_usage = False
         self._send()
 
+    @property
+    def written_tokens(self) -> int:
+        return max(self.tokens, -(-self._chars // CHARS_PER_TOKEN))
+
     def usage(self, prompt_tokens: int) -> Usage:
         """As the server counted it, or else by estimate."""
-        output_tokens = max(self.tokens, -(-self._chars // CHARS_PER_TOKEN))
-        return self._usage or Usage(prompt_tokens, output_tokens, estimated=True)
+        return self._usage or Usage(prompt_tokens, self.written_tokens, estimated=True)
 
     def ended(self, error: RequestError | None) -> None:
         if self._sink and not error and self._changes_its_request():

@@ -1,0 +1,295 @@
+"""The real pipeline, in virtual time, through thousands of random orders of events.
+
+Each call to a replica begins an answer of its own, so that two spliced together would show.
+"""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from random import Random
+
+import pytest
+from tritonclient.grpc import service_pb2
+
+from headrace.core.config.schema import Config
+from headrace.core.contracts import tokens
+from headrace.core.contracts.tensors import Inputs
+from headrace.core.requests import Sampling, TextRequest
+from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.fleet import replica as replica_module
+from headrace.scheduler.fleet.fleet import Fleet
+from headrace.scheduler.fleet.specs import configured_replicas
+from headrace.scheduler.pipeline.caller import Caller
+from headrace.scheduler.pipeline.codecs import Codecs
+from headrace.scheduler.pipeline.operations.text import TextOperation
+from headrace.scheduler.pipeline.serve import Pipeline, Setup
+from headrace.scheduler.placement.pools import Placement
+from headrace.scheduler.policy.lease import Lease
+from headrace.scheduler.policy.weights import Override, Weights
+from headrace.scheduler.transport.channel import Lost
+from headrace.scheduler.transport.sse import event
+from headrace.scheduler.upstreams.triton import wire
+from support.fake_openai import chunk
+from support.virtual import ScriptedChannel, ScriptedHttpClient, VirtualClock
+
+LENGTH = 6
+VARIANTS = 20
+OWN = {"triton": ["own-1:1", "own-2:1", "own-3:1"]}
+FAR = {"triton": ["outside-1:1"], "outside": True, "weight": 1}
+NEAR_SERVER = {"openai": {"url": "http://near/v1"}, "outside": False}
+VENDOR = {"openai": {"url": "http://outside-vendor/v1"}}
+SPILL = {"spill": {"max_usd_per_hour": 1000}, "price": {"usd_per_million_input_tokens": 1}}
+LAYOUTS = [
+    {"own": OWN},
+    {"own": {"triton": ["own-1:1"]}, "near": NEAR_SERVER},
+    {"own": OWN, "far": FAR, "vendor": VENDOR | {"weight": 1}},
+    {"own": OWN, "near": NEAR_SERVER, "vendor": VENDOR | SPILL},
+]
+
+
+@dataclass
+class Asked:
+    """A client's request, and its listener."""
+
+    request: TextRequest
+    inside_only: bool
+    prompt: list
+    scope: object = None
+    events: list = field(default_factory=list)
+    outcomes: list = field(default_factory=list)
+    answers: list = field(default_factory=list)
+    """The whole text of each answer that a replica has begun."""
+
+    def send(self, pieces):
+        assert not self.outcomes
+        self.events += pieces
+
+    def end(self, outcome):
+        self.outcomes.append(outcome)
+
+
+class World:
+    def __init__(self, seed, codec, words):
+        self.source, self.codec, self.words = Random(seed), codec, words
+        self.clock = VirtualClock()
+        self.asked, self.scripts, self.recorded, self.broken_needs = {}, {}, [], []
+
+    def config(self):
+        gateway = {
+            "policy": self.source.choice(["paced", "round-robin", "token-load"]),
+            "slo": self.source.choice([None, {"ttft_ms": 400, "tpot_ms": 50}]),
+            "max_waiting": self.source.choice([1, 100]),
+        }
+        model = {"source": "x", "pools": self.source.choice(LAYOUTS)}
+        return Config.model_validate({"models": {"m": model}, "gateway": gateway})
+
+    def play(self, pipeline):
+        self.pipeline = pipeline
+        pipeline.observers.append(self.recorded.append)
+        for replica in pipeline.fleet.replicas.values():
+            replica.load.model("m").max_requests = self.source.choice([1, 100])
+        moves = {self.ask: 8, self.answer: 40, self.fail: 7, self.wait: 5, self.meddle: 6}
+        for move in self.source.choices(list(moves), list(moves.values()), k=300):
+            move()
+        self.clock.advance(100)
+
+    def ask(self):
+        source, text = self.source, f"request {len(self.asked)}:"
+        request = TextRequest(text, LENGTH, stream=source.random() < 0.7)
+        if source.random() < 0.2:
+            request.sampling = Sampling(presence_penalty=1)
+        if source.random() < 0.2:
+            request.stop_words = ("never said",)
+        if source.random() < 0.2:
+            request.end_id = -1  # which no vendor can honour
+        asked = Asked(request, source.random() < 0.3, self.codec.encode_text(text))
+        now_s, pipeline = self.clock.now(), self.pipeline
+        caller = Caller(now_s, now_s + source.choice([2, 60]), inside_only=asked.inside_only)
+        self.asked[text] = asked
+
+        def read():
+            return TextOperation(pipeline, caller, pipeline.catalog.route("m"), request)
+
+        asked.scope = pipeline.serve("m", caller, read, asked)
+
+    def on_call(self, call):
+        if isinstance(call.request, dict):
+            asked, made = self.asked[call.request["prompt"]], []
+            streams = call.request.get("stream")
+        else:
+            inputs = Inputs(wire.read_inputs(wire.parse_request(call.request)), tokens.INPUTS)
+            sent = tokens.read_request(inputs)
+            asked = self.asked[self.codec.tokenizer.decode(sent.prompt).partition(":")[0] + ":"]
+            made, streams = sent.prompt[len(asked.prompt) :], sent.stream
+            assert sent.max_tokens == LENGTH - len(made)
+        is_text_server = call.address.startswith("http")
+        if asked.inside_only and "outside" in call.address:
+            self.broken_needs.append(("inside", call.address))
+        if is_text_server and asked.request.end_id is not None:
+            self.broken_needs.append(("token ids", call.address))
+        first = self.words.index(made[0]) if made else LENGTH * self.source.randrange(VARIANTS)
+        answer = self.words[first : first + LENGTH]
+        asked.answers.append(self.codec.tokenizer.decode(answer))
+        write = self.in_text if is_text_server else in_tokens
+        self.scripts[call] = write(answer[len(made) :], streams)
+        return call
+
+    def in_text(self, answer, streams):
+        texts = [self.codec.tokenizer.decode([token]) for token in answer]
+        if not streams:
+            choice = {"text": "".join(texts), "finish_reason": "length"}
+            return [json.dumps({"choices": [choice]}).encode()]
+        chunks = [
+            chunk(role="assistant"),
+            *(chunk(content=each) for each in texts),
+            chunk("length"),
+        ]
+        return [*(event(json.dumps(each).encode()) for each in chunks), event(b"[DONE]")]
+
+    def some_call(self):
+        calls = [each for each in self.scripts if each.is_open and not each.is_paused]
+        return self.source.choice(calls) if calls else None
+
+    def answer(self):
+        self.clock.advance(0.002)
+        if call := self.some_call():
+            script, count = self.scripts[call], self.source.choice([1, 1, 2, 9])
+            batch, script[:] = script[:count], script[count:]
+            call.send(batch) if batch else call.end()
+
+    def fail(self):
+        if (call := self.some_call()) is None:
+            return
+        kind = self.source.choice(["lost", "unreached", "cut", "garbage", "error", "error"])
+        good = self.scripts[call][: self.source.choice([0, 0, 1])]
+        if kind in ("lost", "unreached"):
+            call.end(Lost(reached=kind == "lost"))
+        elif kind == "cut":
+            call.end()
+        elif kind == "garbage":
+            call.send([*good, b"data: \xff{\n\n"])
+            call.end()
+        elif call.address.startswith("http"):
+            code = self.source.choice([400, 429, 500])
+            call.send([*good, event(json.dumps({"error": {"code": code}}).encode())])
+            call.end()
+        else:
+            words = self.source.choice(["CUDA error", "Maximum queue size", "prompt is too long"])
+            error = service_pb2.ModelStreamInferResponse(error_message=words)
+            call.send([*good, error.SerializeToString()])
+
+    def wait(self):
+        self.clock.advance(self.source.choice([0.01, 0.3, 1.5]))
+
+    def meddle(self):
+        source, pipeline = self.source, self.pipeline
+        scope = source.choice(list(pipeline.open) or [None])
+        replica = source.choice(list(pipeline.fleet.replicas.values()))
+        kind = source.choice(["cancel", "pause", "resume", "stall", "heal", "heal", "weights"])
+        if kind == "stall":
+            for call in list(replica.calls):
+                call.stalled()
+        elif kind == "heal":
+            for each in pipeline.fleet.replicas.values():
+                each.problem, each.load.model("m").health.ejected = None, False
+            pipeline.fleet.rebuild()
+        elif kind == "weights":
+            barred = source.choice([[], ["own"], ["vendor"]])
+            version = pipeline.placement.weights.version + 1
+            pipeline.placement.set_weights(
+                Weights(version=version, models={"m": Override(barred=barred)})
+            )
+        elif scope:
+            getattr(scope, kind)()
+
+
+def in_tokens(answer, streams):
+    def response(made, *, final):
+        message = service_pb2.ModelStreamInferResponse()
+        message.infer_response.parameters[wire.FINAL_RESPONSE].bool_param = final
+        if made:
+            wire.write_outputs(message.infer_response, tokens.write_tokens(made))
+        return message.SerializeToString()
+
+    pieces = [[token] for token in answer] if streams else [answer]
+    return [*(response(each, final=False) for each in pieces), response([], final=True)]
+
+
+def check(asked):
+    (outcome,) = asked.outcomes
+    text, finishes = (
+        "".join(each.text for each in asked.events),
+        [each.finish for each in asked.events if each.finish],
+    )
+    assert not text or any(answer.startswith(text) for answer in asked.answers)
+    if outcome.error:
+        assert not finishes
+        assert "the gateway failed" not in str(outcome.error)
+        assert asked.request.stream or not text
+        return
+    (finish,) = finishes
+    assert text in asked.answers
+    assert (finish.input_tokens, finish.output_tokens) == (
+        outcome.usage.input_tokens,
+        outcome.usage.output_tokens,
+    )
+    assert finish.estimated or (finish.input_tokens, finish.output_tokens) == (
+        len(asked.prompt),
+        LENGTH,
+    )
+    assert sum(each.is_whole for each in outcome.attempts) == 1
+
+
+@pytest.fixture
+def words(small_codec):
+    """Tokens that are each a word of their own."""
+    decode = small_codec.tokenizer.decode
+    found = [t for t in range(300, 2000) if decode([t])[0] == " " and decode([t])[1:].isalpha()]
+    return found[: LENGTH * VARIANTS]
+
+
+async def test_every_order_of_events_ends_each_request_once_and_rightly(
+    small_codec, words, monkeypatch, caplog
+):
+    releases, seen, release = Counter(), Counter(), Lease.release
+
+    def counted_release(lease, *arguments):
+        releases[lease] += 1
+        release(lease, *arguments)
+
+    monkeypatch.setattr(Lease, "release", counted_release)
+    monkeypatch.setattr(
+        replica_module, "GrpcioChannel", lambda at, _: ScriptedChannel("m", at, world.on_call)
+    )
+    monkeypatch.setattr(
+        replica_module, "HttpClient", lambda url, _: ScriptedHttpClient(url, world.on_call)
+    )
+    quotas = Quotas.create(shared=False)
+    for seed in range(250):
+        world = World(seed, small_codec, words)
+        config = world.config()
+        async with Fleet(config, leads=False) as fleet:
+            await fleet.add(*configured_replicas(config))
+            placement = Placement(config, fleet, quotas, world.clock, Random(seed))
+            setup = Setup(config, Codecs({"m": small_codec}))
+            world.play(pipeline := Pipeline(setup, None, fleet, placement, quotas))
+
+            assert (world.broken_needs, pipeline.open, +placement.waiting()) == ([], {}, {}), seed
+            assert not any(call.is_open for call in world.scripts), seed
+            assert not any(each.load.requests or each.calls for each in fleet.replicas.values())
+            assert len(world.recorded) == len(world.asked), seed
+            assert list(releases.values()) == [1] * len(world.scripts), seed
+            releases.clear()
+            for asked in world.asked.values():
+                check(asked)
+        for outcome in world.recorded:
+            seen.update([outcome.code, *(each.reason for each in outcome.attempts)])
+            seen.update(move for plan in outcome.plans for move in plan.moves)
+            seen.update(f"{each.reason} won" for each in outcome.attempts if each.is_whole)
+    quotas.close()
+
+    assert not [each for each in caplog.records if each.levelname == "ERROR"]
+    wanted = ["hedge won", "resume won", "retry won", "moved won", "spill", "failover", "OK"]
+    wanted += ["CANCELLED", "DEADLINE_EXCEEDED"]
+    assert min(seen[each] for each in wanted) >= 20, seen
+    assert seen["first"] > 5000

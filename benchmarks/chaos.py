@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,14 @@ class Gateway:
         KeyFile(keys={"chaos": key}).write(folder / "keys.json")
         self._write_config()
         self.command = [sys.executable, "-m", "headrace.control", "serve", "-c", self._path]
+
+    async def started(self) -> None:
+        """Its metrics are served once both workers are ready."""
+        while True:
+            with suppress(aiohttp.ClientError):
+                await self.totals()
+                return
+            await asyncio.sleep(0.1)
 
     async def reload(self) -> None:
         self.reloads += 1
@@ -208,6 +216,7 @@ async def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             gateway = Gateway(Path(folder), stand_ins)
             with running(gateway.command, gateway.metrics):
+                await gateway.started()
                 found = await run(arguments.requests, arguments.period_s, stand_ins, gateway)
     finally:
         for each in stand_ins:

@@ -52,10 +52,10 @@ async def main() -> None:
                 request = wire.new_request(
                     f"llm{index % MODELS or ''}", [INPUTS[k].of(v) for k, v in values.items()]
                 )
-                calls.append(client.stream(request.SerializeToString(), time.monotonic() + 600))
+                calls.append(client.responses(request.SerializeToString(), time.monotonic() + 600))
             for _ in range(2):
-                tokens = await asyncio.gather(*(call.read() for call in calls))
-            print(f"{sum(map(bool, tokens))} streams answer: {memory_mb(gateway.pid):.0f} MB")
+                tokens = await asyncio.gather(*(anext(call) for call in calls))
+            print(f"{len(tokens)} streams answer: {memory_mb(gateway.pid):.0f} MB")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class LocalReplica:
         await self.stop()
 
     async def stop(self) -> None:
-        if not self._keeper.cancelling():  # or its clean-up would be cut short
+        if not self._keeper.cancelling():  # a second cancel would cut its clean-up short
             self._keeper.cancel()
         await asyncio.wait([self._keeper])
 
@@ -79,5 +79,5 @@ class LocalReplica:
                 self._started.set_result(None)
             try:
                 return await server.died()
-            finally:  # before the server goes, or the gateway would report a failure
+            finally:  # the gateway is told first, so that it reports no failure
                 await member.stop("it is restarting")

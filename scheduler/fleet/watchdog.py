@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 PERIOD_S = 0.2
 
-_DOUBT = 12
+_PATIENCE_IN_DOUBT = 12  # times the stall timeout
 _ANY_ID = 1 << 31
 _OPENAI_PROBES: dict[str, dict[str, Any]] = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
@@ -84,7 +84,9 @@ class Watchdog:
         """An engine that batches would have answered a probe. Any other gets far longer."""
         hosts = self._fleet.directory.hosts.values()
         has_peers = any(host in each and len(each) > 1 for each in hosts)
-        return self._stall_timeout_s() * (1 if host.takes_tokens and has_peers else _DOUBT)
+        return self._stall_timeout_s() * (
+            1 if host.takes_tokens and has_peers else _PATIENCE_IN_DOUBT
+        )
 
 
 class _ProbeSink:

@@ -152,7 +152,7 @@ class Placement:
         self.version += 1
 
     def _policy(self, name: str, group: PoolGroup) -> PolicyName:
-        """A vendor's one address hides many replicas, whose pace is not ours to keep."""
+        """Requests to a vendor are never held: its one address hides many replicas."""
         model = self._config.pooled.get(name)
         pool = model.pools.get(group[0]) if model and len(group) == 1 else None
         is_vendor = pool and pool.openai and pool.is_outside

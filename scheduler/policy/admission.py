@@ -32,7 +32,7 @@ class Waiting:
         return any(self._tiers[: tier_of(job) + 1])
 
     def add(self, job: Job) -> None:
-        if job.tenant not in self._served:  # time away earns no credit
+        if job.tenant not in self._served:  # a tenant earns no credit while it has nothing waiting
             self._served[job.tenant] = min(self._served.values(), default=0.0)
         self._tiers[tier_of(job)].setdefault(job.tenant, {})[job] = None
         self.count += 1

@@ -93,7 +93,7 @@ class RoundRobin:
 
 
 def _lowest(loads: Sequence[ModelLoad], costs: Sequence[float], source: Random) -> ModelLoad:
-    """Ties go at random, or every gateway would favour the first replica."""
+    """Ties go at random, so that gateways do not all favour the first replica."""
     if costs.count(lowest := min(costs)) == 1:
         return loads[costs.index(lowest)]
     return source.choice([load for load, cost in zip(loads, costs, strict=True) if cost == lowest])

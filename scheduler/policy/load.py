@@ -114,7 +114,7 @@ class ModelLoad:
         self.siblings = 0
         self.peak_requests = 0
         self.kv_tokens = 0
-        """That our requests will probably come to hold."""
+        """The cache tokens that our requests will probably come to hold."""
         self.max_requests = math.inf
         self.kv_capacity_tokens = math.inf
         self.reported: ForeignLoad | None = None
@@ -131,7 +131,7 @@ class ModelLoad:
         return self.reported if now_s < self.expires_s else None
 
     def crowd(self, now_s: float) -> float:
-        """The requests here, with one more. A new replica's count for more, so it starts slowly."""
+        """The requests here, plus one. A new replica's number is inflated, so it fills slowly."""
         crowd = self.replica.requests + self.replica.siblings + 1.0
         if now_s < self.expires_s and self.reported:
             crowd += self.reported.requests

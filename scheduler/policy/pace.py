@@ -91,14 +91,14 @@ class Pace:
             self.guess_s = min(self.guess_s, self.prefilled_s)
 
     def progress(self, answer: PacedAnswer, tokens: int, now_s: float) -> None:
-        """A stream has had `tokens` in all. Only its first, and the witness's, need telling."""
+        """A stream has had `tokens` in all. Only a first token, or the witness's, changes anything."""
         if answer is self.witness:
             self._step_to(answer.first_step + tokens - 1, now_s)
         elif answer.first_step == math.inf:
             self._first_token(answer, now_s)
 
     def guess(self, now_s: float) -> None:
-        """Move on whatever no stream shows."""
+        """Advance, by the clock, the answers whose progress no stream shows."""
         if self.witness is None and self.running:
             self.steps += (now_s - self.stepped_s) / self.costs.step_s
             self.stepped_s = now_s

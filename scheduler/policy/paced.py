@@ -20,9 +20,9 @@ from headrace.scheduler.policy.load import ModelLoad
 from headrace.scheduler.policy.objectives import FIRST_SLACK_TOKENS, first_token_due_s
 
 _WORTH = 0.5
-"""Of others' answers that one request may cost. Below 1, as it takes room from later ones too."""
+"""How many other answers one request may make late. It is below 1, as it also delays later ones."""
 _SLIGHT = 0.2  # of a step: holding so short a prefill would cost more than it saves
-_DOUBT = 0.15  # of an estimate
+_DOUBT = 0.15  # the share by which an estimate of a wait may be short
 _NOTICE_S = 0.015  # by which a deadline may come nearer before we are asked again
 _PATIENCE_S = 30.0
 """A late request may risk one other answer for each such time that it has waited."""
@@ -104,7 +104,7 @@ def _cheapest_with_slack(
 def _patient_choice(
     options: list[Option], job: Job, per_token_s: float, lengths: Lengths, now_s: float
 ) -> Choice:
-    """One with no deadline to meet takes only slack that is plentiful, until it has waited long."""
+    """A late or background job needs twice its slack, and takes risks only after a long wait."""
     doubled = [(load, start_s, 2 * cost_s) for load, start_s, cost_s in options]
     best = _cheapest_with_slack(doubled, per_token_s, math.inf, now_s)
     if best is None and (waited_s := now_s - job.arrived_s) > _FIRST_RISK_S:

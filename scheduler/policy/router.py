@@ -39,7 +39,7 @@ POLICIES: dict[PolicyName, Callable[[], Policy]] = {
 
 _SHORTLIST = 8
 _OFFERED = (16, 4, 4)  # of each tier at once, so that a small job may pass one that does not fit
-_PASSED_FOR_S = 10.0  # but not for ever
+_PASSED_FOR_S = 10.0  # after this wait, no later job may pass it
 _SWEEP_PERIOD_S = 0.25
 _RETRY_AFTER_S = (0.25, 10.0)
 

@@ -27,6 +27,7 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
 )
 _TRANSPORT_WORDS = (
+    "failed to connect",
     "Socket closed",
     "Connection reset",
     "Cancelling all calls",

@@ -208,7 +208,7 @@ class _Hub:
             worker.link.send(Response(number, None))
 
     def _bury(self, worker: _Worker) -> None:
-        """Its leases go with it. What it had counted stays, or counters would run backwards."""
+        """Forget a dead worker's leases, but keep its counts, since a counter must never fall."""
         self._workers.remove(worker)
         worker.link.close()
         worker.process.kill()

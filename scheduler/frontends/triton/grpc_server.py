@@ -135,7 +135,7 @@ class _InferenceService:
 
 
 async def _read_requests(context: Context, stream: ClientStream, room: asyncio.Event) -> None:
-    """A client that does not read its refusals is not read from, or they would pile up."""
+    """While a client leaves its refusals unread, no more of its requests are read."""
     try:
         while not stream.outbox.is_closed and (raw := await context.read()) is not grpc.aio.EOF:
             if not stream.received(raw) and stream.outbox.is_full:
@@ -210,7 +210,7 @@ class _Health:
         while True:
             if (response := self._status(request.service)) != sent:
                 await context.write(sent := response)
-            if self._gateway.closed:  # or the drain would wait for this call
+            if self._gateway.closed:  # the drain waits for every open call
                 return
             await asyncio.sleep(_WATCH_PERIOD_S)
 

@@ -90,7 +90,7 @@ class TokenPattern:
         is_plain = len(token) == 4 == max(map(len, response.raw_output_contents[:]))
         if is_plain and count_tokens(response) == 1 and not flag(response, FINAL_RESPONSE):
             parts = raw.split(_FOUR_RAW_BYTES + token)
-            if len(parts) == 2:  # or another tensor has the same value, and either may be it
+            if len(parts) == 2:  # more would mean that another tensor holds the same bytes
                 self._before, self._after = parts[0] + _FOUR_RAW_BYTES, parts[1]
                 self._size = len(raw)
 

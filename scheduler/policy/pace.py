@@ -91,7 +91,7 @@ class Pace:
             self.guess_s = min(self.guess_s, self.prefilled_s)
 
     def progress(self, answer: PacedAnswer, tokens: int, now_s: float) -> None:
-        """A stream has had `tokens` in all. Only a first token, or the witness's, changes anything."""
+        """A stream has had `tokens` in all. Only its first, or the witness's, tells us anything."""
         if answer is self.witness:
             self._step_to(answer.first_step + tokens - 1, now_s)
         elif answer.first_step == math.inf:

@@ -213,11 +213,7 @@ class Attempts:
         if not is_served:
             attempt.extra = usage
             return None
-        if self._served_tokens is None:
-            attempt.served = usage
-        else:  # the client's prompt is counted once, however often it is read
-            attempt.served = replace(usage, input_tokens=0)
-            attempt.extra = replace(usage, output_tokens=0)
+        attempt.book_as_served(usage, is_first=self._served_tokens is None)
         self._served_tokens = (self._served_tokens or 0) + usage.output_tokens
         is_known = self._job.streams or not usage.estimated
         return self._served_tokens if attempt.is_whole and is_known else None

@@ -1,6 +1,6 @@
 """The one record in which every request ends. All that counts or judges requests reads it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from headrace.core.errors import RequestError
@@ -39,6 +39,16 @@ class Attempt:
     @property
     def pool(self) -> str | None:
         return self.host.pool_of(self.queue.name)
+
+    def book_as_served(self, usage: Usage, *, is_first: bool) -> None:
+        """The client's prompt is counted once, however often it is read."""
+        if is_first:
+            self.served = usage
+        else:
+            self.served, self.extra = (
+                replace(usage, input_tokens=0),
+                replace(usage, output_tokens=0),
+            )
 
 
 @dataclass(slots=True)

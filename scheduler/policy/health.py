@@ -63,7 +63,8 @@ class Health:
         return self.answered_s > -math.inf and not self.is_failing
 
     def answered(self, now_s: float) -> None:
-        self.answered_s, self.failing_since_s = now_s, math.inf
+        self.answered_s = self.progress_s = now_s
+        self.failing_since_s = math.inf
         self.failing_share *= _SHARE_MEMORY
         self.avoided_until_s = self._doubts = self._strikes = 0
 

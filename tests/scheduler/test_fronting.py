@@ -201,3 +201,13 @@ async def test_version_is_a_need(rig):
     assert (len(old.calls), len(new.calls)) == (0, 6)
     request.model_version = "3"
     assert (await gateway.client.refusal(request))[0] == "NOT_FOUND"
+
+
+async def test_stop_strings_are_not_taken_for_a_request_to_stop(rig):
+    replicas = [await rig.replica(Model("m")) for _ in range(2)]
+    for replica in replicas:
+        replica.models["m"].config.input.add(name="stop")
+    gateway = await rig.front(replicas)
+    await gateway.client.infer(tensor_request("m", Tensor("stop", "BYTES", (1,), [b"end"])))
+    await asyncio.sleep(0.1)
+    assert sum(len(replica.calls) for replica in replicas) == 1

@@ -68,10 +68,10 @@ class UnaryResponse(_TensorReader):
 
     call: InferCall
 
-    def take(self, pieces: list[bytes]) -> list[bytes]:
+    def finish(self) -> list[bytes]:
         if self._own_id is None:
-            return pieces
-        return [pieces[0] + service_pb2.ModelInferResponse(id=self._own_id).SerializeToString()]
+            return [self.call.raw]
+        return [self.call.raw + service_pb2.ModelInferResponse(id=self._own_id).SerializeToString()]
 
     def usage(self, *, whole: bool) -> Usage:
         return self._of_whole(self.call.response)

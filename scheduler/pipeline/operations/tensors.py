@@ -126,8 +126,8 @@ class TensorOperation(Operation[bytes]):
                 job.max_tokens = asked.max_tokens or job.max_tokens
             elif name == "exclude_input_in_output":
                 asked.excludes_prompt = _is_true(tensor, data)
-            elif name == "stop":
-                self._is_stop = _is_true(tensor, data)
+            elif name == "stop" and tensor.datatype == "BOOL":  # other models' `stop` holds strings
+                self._is_stop = bool(request.id) and _is_true(tensor, data)
         asked.prompt_tokens = job.prompt_tokens
         self.expected_tokens = job.prompt_tokens + asked.max_tokens
 

@@ -18,9 +18,9 @@ _settings_of = operator.attrgetter(*(each.name for each in fields(TokenRequest)[
 
 
 class InferCall(Call[bytes]):
-    """Gives the one ModelInferResponse as it was sent."""
+    """It has no pieces. Once it has ended well, it has the one ModelInferResponse."""
 
-    __slots__ = ("_check", "_sent", "response")
+    __slots__ = ("_check", "_sent", "raw", "response")
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class InferCall(Call[bytes]):
     ) -> None:
         """`check` raises if the response is not what this model should give."""
         super().__init__(sink)
+        self.raw = b""
         self.response: Message = None
         self._check = check
         self._sent = request
@@ -43,8 +44,7 @@ class InferCall(Call[bytes]):
             raise malformed("it is empty")
         if self._check:
             self._check(response)
-        self.response = response
-        pieces.append(message)
+        self.raw, self.response = message, response
 
     def _conclude(self, error: RequestError | None) -> list[bytes]:
         if error:

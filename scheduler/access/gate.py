@@ -8,7 +8,7 @@ from headrace.core.config.schema import Config
 from headrace.core.errors import Code, ConfigError, RequestError
 from headrace.scheduler.access.grants import Grant
 from headrace.scheduler.access.keys import KeyFile, digest
-from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.access.shared_memory import SharedMemory
 
 
 @functools.lru_cache(maxsize=16)
@@ -46,7 +46,7 @@ def check_tenants(config: Config, keys: KeyFile) -> None:
 class Gate:
     """Owns the grants of one version of the key file."""
 
-    def __init__(self, config: Config, keys: KeyFile | None, quotas: Quotas) -> None:
+    def __init__(self, config: Config, keys: KeyFile | None, memory: SharedMemory) -> None:
         self.is_open = keys is None
         salted = bool(keys and _separates(config, keys))
         named = keys.keys if keys else {}
@@ -57,7 +57,7 @@ class Gate:
             key.sha256: Grant(
                 name,
                 key,
-                quotas,
+                memory,
                 config.gateway.cluster_size,
                 salt=key.tenant if salted else "",
                 inside_only=key.tenant in inside_only,

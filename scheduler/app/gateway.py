@@ -14,7 +14,7 @@ from prometheus_client.core import Metric
 from headrace.core.addresses import host_port
 from headrace.core.errors import Code, RequestError
 from headrace.scheduler.access.keys import KeyFile
-from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.access.shared_memory import SharedMemory
 from headrace.scheduler.app.ports import Endpoints, listen
 from headrace.scheduler.fleet import watchdog
 from headrace.scheduler.fleet.fleet import Fleet
@@ -59,10 +59,10 @@ class GatewayProcess:
     endpoints: Endpoints
 
     def __init__(
-        self, setup: Setup, keys: KeyFile | None, fleet: Fleet, quotas: Quotas, reload: Reload
+        self, setup: Setup, keys: KeyFile | None, fleet: Fleet, memory: SharedMemory, reload: Reload
     ) -> None:
-        placement = Placement(setup.config, fleet, quotas, Clock(), Random())
-        self.pipeline = pipeline = Pipeline(setup, keys, fleet, placement, quotas)
+        placement = Placement(setup.config, fleet, memory, Clock(), Random())
+        self.pipeline = pipeline = Pipeline(setup, keys, fleet, placement, memory)
         self.meter = Meter(setup.config, fleet, time.time())
         self._demands = Demands(placement)
         shadows = Shadows(pipeline, self.meter)
@@ -180,8 +180,8 @@ async def run_gateway(
     """A gateway in this process alone."""
     settings = setup.config.gateway
     async with AsyncExitStack() as running:
-        running.callback((quotas := Quotas.create(shared=False)).close)
-        process = GatewayProcess(setup, keys, fleet, quotas, reload)
+        running.callback((memory := SharedMemory.create(shared=False)).close)
+        process = GatewayProcess(setup, keys, fleet, memory, reload)
 
         async def collect() -> list[Metric]:
             return list(process.metrics.collect())

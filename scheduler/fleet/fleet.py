@@ -79,7 +79,8 @@ class Fleet:
         opened = await self._open(each for each in specs if not self._is_up_to_date(each))
         for spec in specs:
             if self.has(spec):
-                self.replicas[spec.name].spec = spec
+                kept = self.replicas[spec.name]
+                kept.spec, kept.draining = spec, False
         self.directory.configure(config)
         meanwhile()
         self._take_in(opened)

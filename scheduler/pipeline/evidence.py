@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 
-from headrace.scheduler.fleet.replica import HostedModel
+from headrace.core.errors import PromptTooLong
 from headrace.scheduler.pipeline.outcome import Attempt, Outcome
 from headrace.scheduler.placement.pools import Placement
 from headrace.scheduler.policy.health import Health
@@ -13,10 +13,17 @@ from headrace.scheduler.policy.router import TICK_S
 logger = logging.getLogger(__name__)
 
 
-def note_failure(host: HostedModel, failure: Failure, placement: Placement) -> None:
+def note_failure(attempt: Attempt, failure: Failure, placement: Placement) -> None:
     """What cannot wait for the request's outcome."""
-    health, now_s = host.load.health, placement.clock.now()
-    failure.credible, failure.batched = health.is_proven, host.batches
+    host, now_s = attempt.host, placement.clock.now()
+    health = host.load.health
+    failure.credible = health.is_proven
+    if failure.fault is Fault.UNCLEAR:
+        failure.needs_confirming |= host.batches  # another request's input may be the cause
+        if attempt.made_progress:  # the model had accepted this one's
+            failure.lay_on_replica()
+    if failure.is_refusal and health.refuses_wrongly:
+        failure.needs_confirming = True
     health.failed(now_s)
     if failure.fault is Fault.UNREACHED:
         host.replica.mark_down(failure.cause)
@@ -36,12 +43,14 @@ def judge(outcome: Outcome, placement: Placement) -> None:
             continue  # it stays avoided for a while, and that is all
         health.judged()
         peer = next(_peers_that_did_better(attempt, failure, outcome), None)
+        if peer and failure.is_refusal and health.is_failing:
+            health.refuses_wrongly = True
         if peer and health.strike(peer, attempt.ended_s, now_s):
             logger.warning(
                 "%s on %s is ejected: it fails what others answer (%s)",
                 host.name,
                 host.replica.spec.name,
-                "it refuses them" if failure.fault is Fault.REFUSED else failure.cause,
+                failure.cause,
             )
             placement.refresh()
 
@@ -53,11 +62,12 @@ def _peers_that_did_better(
         each for each in outcome.attempts if each is not attempt and each.part == attempt.part
     ]
     for other in others:
-        # Pools may differ in what they accept, so only its own pool can prove a refusal wrong.
-        is_comparable = not failure.is_refusal or other.pool == attempt.pool
+        # Pools may differ in their contexts, and be none the worse for it.
+        is_comparable = other.pool == attempt.pool or not isinstance(failure.error, PromptTooLong)
         if other.made_progress and not other.failure and is_comparable:
             yield other.host.load.health
-    if not (failure.is_refusal or any(each.failure for each in others)):
+    is_believed = failure.is_refusal and not failure.needs_confirming
+    if not (is_believed or any(each.failure for each in others)):
         # The request could not be tried again. Peers that have answered others meanwhile will do.
         since_s = attempt.host.load.health.failing_since_s
         yield from (each.health for each in attempt.queue.hosts if each.health.answered_s > since_s)

@@ -12,8 +12,6 @@ from headrace.scheduler.upstreams.calls import Call, Sink
 
 Piece = TypeVar("Piece")
 
-OPEN_ENDED_TOKENS = 1024
-"""What an answer is taken to need when its request sets no limit."""
 KEPT_PIECES = 200
 """Of an answer's text, for comparing it with a shadow's."""
 
@@ -56,6 +54,8 @@ class Operation(Generic[Piece]):
     job: Job
     expected_tokens: int
     """The most that it should read and write, which its key reserves."""
+    open_ended_answers = 0
+    """How many of its answers have no stated limit, and so are not in `expected_tokens`."""
     intent: str | None = None
     chars = 0
     """The size of what a copy of it would hold."""

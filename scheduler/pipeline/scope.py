@@ -177,7 +177,9 @@ class RequestScope(Generic[Piece]):
 
     def _run(self, operation: Operation[Piece]) -> None:
         if grant := self.outcome.caller.grant:
-            self._reservation = grant.reserve(operation.expected_tokens)
+            self._reservation = grant.reserve(
+                operation.expected_tokens, operation.open_ended_answers
+            )
         self.outcome.operation = operation
         self._run_part(operation)
 

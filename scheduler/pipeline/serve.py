@@ -11,7 +11,7 @@ from headrace.core.errors import RequestError
 from headrace.core.tasks import Tasks
 from headrace.scheduler.access.gate import Gate
 from headrace.scheduler.access.keys import KeyFile
-from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.access.shared_memory import SharedMemory
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline import evidence
@@ -41,11 +41,16 @@ class Pipeline:
     """Owns the open requests, and the config and keys that are in force."""
 
     def __init__(
-        self, setup: Setup, keys: KeyFile | None, fleet: Fleet, placement: Placement, quotas: Quotas
+        self,
+        setup: Setup,
+        keys: KeyFile | None,
+        fleet: Fleet,
+        placement: Placement,
+        memory: SharedMemory,
     ) -> None:
         self.fleet = fleet
         self.placement = placement
-        self.affinity = Affinity(fleet)
+        self.affinity = Affinity(fleet, memory)
         self.tasks = Tasks()
         self.open: dict[RequestScope[Any], None] = {}
         self.stoppable: dict[tuple[str, str, str], list[HostedModel]] = {}
@@ -53,17 +58,17 @@ class Pipeline:
         self.observers: list[Callable[[Outcome], None]] = []
         """Each is given every outcome, once."""
         self._keys = keys
-        self._quotas = quotas
+        self._memory = memory
         self.configure(setup)
 
     def configure(self, setup: Setup) -> None:
         self.config = setup.config
         self.catalog = Catalog(setup.config, setup.codecs, self.fleet.directory)
-        self.gate = Gate(setup.config, self._keys, self._quotas)
+        self.gate = Gate(setup.config, self._keys, self._memory)
         self.placement.configure(setup.config)
 
     def set_keys(self, keys: KeyFile | None) -> None:
-        self._keys, self.gate = keys, Gate(self.config, keys, self._quotas)
+        self._keys, self.gate = keys, Gate(self.config, keys, self._memory)
         for scope in list(self.open):
             scope.check_key(self.gate)
         self.placement.refresh()

@@ -1,45 +1,57 @@
 """Keeping a stateful sequence on one replica."""
 
+import functools
 import hashlib
-from collections import OrderedDict
-from collections.abc import Sequence
+import time
 
 from headrace.core.errors import Code, RequestError
+from headrace.scheduler.access.shared_memory import SLOTS, SharedMemory
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.placement.queue import PoolQueue
 from headrace.scheduler.policy.jobs import Job
 
-_MAX_SEQUENCES = 100_000
+_WAYS = 16  # the slots that one key may use; the one that has been idle longest gives way
 
 
 class Affinity:
     """A sequence starts on the replica that its key hashes to, so that other gateways agree.
 
-    It is then remembered, so that it stays there when more replicas come up.
+    All of this gateway's workers then remember it, so that it stays there when replicas change.
     """
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, memory: SharedMemory) -> None:
         self._fleet = fleet
-        self._replicas: OrderedDict[bytes, str] = OrderedDict()
+        self._memory = memory
 
     def host(self, key: bytes, queue: PoolQueue, job: Job, *, starts: bool) -> HostedModel:
-        if starts or key not in self._replicas:
-            if not (loads := queue.router.candidates(job)):
-                raise RequestError(Code.UNAVAILABLE, f"no replica that holds {queue.name} is up")
-            self._replicas[key] = _hashed(key, [queue.hosts[each] for each in loads])
-        self._replicas.move_to_end(key)
-        if len(self._replicas) > _MAX_SEQUENCES:
-            self._replicas.popitem(last=False)
+        memory, number = self._memory, int.from_bytes(key[:8])
+        first = number % (SLOTS // _WAYS) * _WAYS
+        slots = range(first, first + _WAYS)
+        with memory.locked():
+            slot = next((at for at in slots if memory.sequence_keys[at] == number), None)
+            if slot is None:
+                slot, starts = min(slots, key=memory.sequence_times_s.__getitem__), True
+            if starts:
+                memory.sequence_replicas[slot] = _choose(key, queue, job)
+            memory.sequence_keys[slot], memory.sequence_times_s[slot] = number, time.monotonic()
+            replica = memory.sequence_replicas[slot]
         for host in self._fleet.directory.last_seen.get(queue.name, ()):
             is_able = host.replica.up and job.needs <= host.load.offers
-            if host.replica.spec.name == self._replicas[key] and is_able:
+            if is_able and _number(host.replica.spec.name) == replica:
                 return host
         message = "the replica that holds this sequence is down; start the sequence again"
         raise RequestError(Code.UNAVAILABLE, message)
 
 
-def _hashed(key: bytes, hosts: Sequence[HostedModel]) -> str:
+def _choose(key: bytes, queue: PoolQueue, job: Job) -> int:
     """Rendezvous hashing: losing a replica moves only its own sequences."""
-    names = (host.replica.spec.name for host in hosts)
-    return max(names, key=lambda name: hashlib.blake2b(key + name.encode()).digest())
+    names = [queue.hosts[load].replica.spec.name for load in queue.router.candidates(job)]
+    if not names:
+        raise RequestError(Code.UNAVAILABLE, f"no replica that holds {queue.name} is up")
+    return _number(max(names, key=lambda name: hashlib.blake2b(key + name.encode()).digest()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _number(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())

@@ -9,7 +9,7 @@ from headrace.core.config.pools import Pool
 from headrace.core.config.schema import Config
 from headrace.core.errors import Code, RequestError
 from headrace.core.names import PolicyName
-from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.access.shared_memory import SharedMemory
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.placement.clock import Clock
 from headrace.scheduler.placement.queue import PoolQueue
@@ -35,7 +35,7 @@ class Placement:
     """Owns the queues of all models, and each model's split of its traffic between them."""
 
     def __init__(
-        self, config: Config, fleet: Fleet, quotas: Quotas, clock: Clock, source: Random
+        self, config: Config, fleet: Fleet, memory: SharedMemory, clock: Clock, source: Random
     ) -> None:
         self.clock = clock
         self.weights = Weights()
@@ -44,7 +44,7 @@ class Placement:
         """It rises whenever the choices may have changed."""
         self._config = config
         self._fleet = fleet
-        self._quotas = quotas
+        self._memory = memory
         self._source = source
         self._queues: dict[tuple[str, PoolGroup], PoolQueue] = {}
         self._only_choices: dict[tuple[str, needs.Needs], Choices] = {}
@@ -143,7 +143,7 @@ class Placement:
         }
         gateways = max(self._config.gateway.cluster_size, self.weights.gateways)
         self._caps: dict[tuple[str, PoolGroup], SpillCap] = {
-            (name, (key,)): SpillCap(name, key, pool, self._quotas, gateways)
+            (name, (key,)): SpillCap(name, key, pool, self._memory, gateways)
             for name, pools in self._pools.items()
             for key, pool in pools.items()
             if pool.spill

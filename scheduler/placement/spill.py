@@ -2,7 +2,8 @@
 
 from headrace.core.config.pools import Pool
 from headrace.core.requests import Usage
-from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.access.limits import Limit
+from headrace.scheduler.access.shared_memory import SharedMemory
 from headrace.scheduler.policy.jobs import Job
 
 _ASSUMED_ANSWER_TOKENS = 2048
@@ -16,13 +17,15 @@ class SpillCap:
     A gateway's workers share one allowance, which is its equal part of the cap.
     """
 
-    def __init__(self, model: str, name: str, pool: Pool, quotas: Quotas, gateways: int) -> None:
+    def __init__(
+        self, model: str, name: str, pool: Pool, memory: SharedMemory, gateways: int
+    ) -> None:
         assert pool.spill
         self._price = pool.price
         self._usd_per_minute = (pool.spill.max_usd_per_hour or 0) / _MINUTES / gateways
         self._limit = None
         if self._usd_per_minute:
-            self._limit = quotas.limit(f"spill {model} {name}", self._usd_per_minute)
+            self._limit = Limit(memory, f"spill {model} {name}", self._usd_per_minute)
 
     def reserve(self, job: Job) -> float | None:
         """The dollars set aside, or None if the cap does not allow it."""

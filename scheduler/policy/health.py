@@ -34,6 +34,7 @@ class Health:
         "failing_since_s",
         "probe_at_s",
         "progress_s",
+        "refuses_wrongly",
         "resting_until_s",
     )
 
@@ -48,6 +49,8 @@ class Health:
         """Until then it gets a request only if no other replica could."""
         self.resting_until_s = 0.0
         """As it asked with Retry-After. Until then it gets nothing, even if it is the only one."""
+        self.refuses_wrongly = False
+        """Since its last answer, it has refused a request that another then answered."""
         self.ejected = False
         self.probe_at_s = 0.0
         self._doubts = self._strikes = 0
@@ -64,7 +67,7 @@ class Health:
 
     def answered(self, now_s: float) -> None:
         self.answered_s = self.progress_s = now_s
-        self.failing_since_s = math.inf
+        self.failing_since_s, self.refuses_wrongly = math.inf, False
         self.failing_share *= _SHARE_MEMORY
         self.avoided_until_s = self._doubts = self._strikes = 0
 

@@ -42,14 +42,14 @@ class Failure(Exception):
         self.fault = fault
         self.error = error
         """What a client may be told."""
-        self.cause = cause or str(error)
+        self.cause = cause or ("it refused the request" if fault is Fault.REFUSED else str(error))
         """What the log may be told."""
         self.rest_s = rest_s
         """For how long the replica asked to be left alone."""
         self.credible = False
         """Whether the replica had answered the request before this one."""
-        self.batched = False
-        """Whether the model runs requests together, so that another's input may be the cause."""
+        self.needs_confirming = False
+        """It is laid on the client only if a second replica refuses too."""
 
     @property
     def is_refusal(self) -> bool:
@@ -58,6 +58,10 @@ class Failure(Exception):
     @property
     def is_loss(self) -> bool:
         return self.fault in (Fault.LOST, Fault.UNREACHED)
+
+    def lay_on_replica(self) -> None:
+        """For a refusal that there is reason not to believe."""
+        self.fault, self.error = Fault.BROKEN, replica_failed()
 
 
 def replica_failed() -> RequestError:
@@ -101,7 +105,7 @@ def final_error(failures: Sequence[Failure]) -> RequestError:
     """Of several failures, the one that is of most use to the client."""
     refusals = [each for each in failures if each.is_refusal]
     for each in reversed(refusals):
-        if each.fault is Fault.REFUSED or not each.batched or len(refusals) > 1:
+        if not each.needs_confirming or len(refusals) > 1:
             return each.error
     last = next((each for each in reversed(failures) if each.fault is Fault.BUSY), failures[-1])
     return replica_failed() if last.is_refusal else last.error

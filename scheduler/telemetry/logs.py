@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.policy.retries import Fault
 
 logger = logging.getLogger("headrace.requests")
 
@@ -40,9 +41,8 @@ def log_request(outcome: Outcome) -> None:
         "ms": round(outcome.timing.total_s * 1000, 1),
         "key": caller.grant.name if caller.grant else None,
     }
-    # A refusal's words are for the client alone, as they may describe its input.
     for attempt in outcome.attempts:
-        if attempt.failure and not attempt.failure.is_refusal:
+        if attempt.failure and attempt.failure.fault is not Fault.REFUSED:
             fields |= {"replica": attempt.host.replica.spec.name, "cause": attempt.failure.cause}
     logger.info("request", extra={"fields": fields})
 

@@ -4,18 +4,19 @@ import re
 
 _MAX_CHARS = 500
 _QUOTED_CHARS = 24
-_QUOTED_CHARS_IN_LOGS = 12  # the client wrote the request, and whoever reads the log did not
 _COMPARED_BYTES = 256 << 10  # at each end of a large request
 
 _OVERLONG = re.compile(
     r"context[ _](length|size|window|holds)|maximum model length|(prompt|input)\w* is too long"
-    r"|exceeds (the )?max(imum)? (allowed )?(input|sequence) len|should not exceed max_(seq|num)_",
+    r"|exceeds (the )?max(imum)? (allowed )?(input|sequence) len|should not exceed max_(seq|num)_"
+    r"|input token count.* exceeds|max_new_tokens` must be <=",
     re.IGNORECASE,
 )
 _PLACES = re.compile(
     r"\w+://\S+|(?<![\w/.])\.?(/[\w.@+-]+){2,}(:\d+)?|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?\b"
 )
 _LITERAL = re.compile(r"""'[^']*'|"[^"]*\"""")
+_WORD = re.compile(r"[^\W_]+")
 _NAME = re.compile(r"[\w.'\"-]*", re.ASCII)
 
 
@@ -26,22 +27,29 @@ def says_overlong(message: str) -> bool:
 def for_client(message: str, sent: bytes) -> str | None:
     """Its first line, less paths and addresses. None if that quotes the request."""
     line = _first_line(message)
-    return None if not line or _quotes(line, sent, _QUOTED_CHARS) else _PLACES.sub("[hidden]", line)
+    return None if not line or _quotes(line, sent) else _PLACES.sub("[hidden]", line)
 
 
 def for_log(message: str, sent: bytes) -> str:
-    line = _LITERAL.sub("'...'", _first_line(message))
-    is_quoting = _quotes(line, sent, _QUOTED_CHARS_IN_LOGS)
-    return "an error that quotes the request" if is_quoting else line
+    """Its first line, less all that is in quotation marks and every word that the request holds."""
+    if len(sent) > 2 * _COMPARED_BYTES:
+        return "an error that may quote the request"
+    folded = sent.decode(errors="ignore").casefold()
+
+    def hide(word: re.Match[str]) -> str:
+        is_slight = len(word[0]) < 3 and word[0].isascii() and word[0].isalpha()
+        return word[0] if is_slight or word[0].casefold() not in folded else "*"
+
+    return _WORD.sub(hide, _LITERAL.sub("'*'", _first_line(message)))
 
 
 def _first_line(message: str) -> str:
     return message.strip().partition("\n")[0][:_MAX_CHARS]
 
 
-def _quotes(line: str, sent: bytes, chars: int) -> bool:
+def _quotes(line: str, sent: bytes) -> bool:
     """A name that both hold, such as a model's or a tensor's, is no quotation."""
     if len(sent) > 2 * _COMPARED_BYTES:
         sent = sent[:_COMPARED_BYTES] + sent[-_COMPARED_BYTES:]
-    spans = (line[at : at + chars] for at in range(0, len(line) - chars + 1, 2))
+    spans = (line[at : at + _QUOTED_CHARS] for at in range(0, len(line) - _QUOTED_CHARS + 1, 4))
     return any(span.encode(errors="replace") in sent for span in spans if not _NAME.fullmatch(span))

@@ -15,7 +15,8 @@ from headrace.core.config.pools import ClientTls
 from headrace.core.errors import RequestError
 from headrace.scheduler.access.keys import Key, KeyFile, digest
 from headrace.scheduler.transport.grpcio import GrpcioChannel
-from support.client import Client, bearer, fetch, metric, text_request
+from support.client import Client, bearer, fetch, metric, tensor_request, text_request
+from support.fake_triton import Model
 from support.models import SMALL
 from support.small_gateway import ask, config
 from support.waiting import until
@@ -214,6 +215,57 @@ async def test_drain_delivers_what_is_open_and_sends_kept_connections_away(
     replica.models["small"].pause.set()
     assert "".join([each.choices[0].text async for each in held]) == "one two"
     assert await asyncio.to_thread(served.process.wait) == 0
+
+
+async def test_reload_that_is_undone_is_in_force_when_it_says_so(serve, tmp_path, replicas):
+    (tmp_path / "keys.json").write_text(key_file("admin"))
+    first, second = (config([each], keys_file="keys.json") for each in replicas)
+    served = await serve("--workers=2", config=first)
+    replicas[0].models["small"].pause_at = 1
+    held = ask(served, metadata=bearer("admin"))
+    await until(lambda: replicas[0].open_calls)
+    for settings in (second, first) * 3:
+        (tmp_path / "config.yaml").write_text(json.dumps(settings))
+        assert (await reload(served))[0] == 200
+        assert await answers(served, 4, stream=False, metadata=bearer("admin")) == {"one two three"}
+        await asyncio.sleep(0.1)
+    replicas[0].models["small"].pause.set()
+    assert await held == "one two three"
+
+
+async def test_workers_agree_on_a_sequences_replica_when_another_joins(serve, replicas):
+    for replica in replicas:
+        replica.models["rnn"] = Model("rnn")
+    await replicas[1].stop()
+    served = await serve("--workers=2", *(f"--triton={each.option}" for each in replicas))
+    clients = [Client(served.grpc) for _ in range(8)]
+
+    async def step(turn, **flags):
+        for number in range(1, 41):
+            await clients[(number + turn) % 8].infer(
+                tensor_request("rnn", sequence_id=number, **flags)
+            )
+        return [
+            {call.request.parameters["sequence_id"].int64_param for call in each.calls}
+            for each in replicas
+        ]
+
+    async def all_see_both():
+        found = [(await fetch(served.http, "/status"))[1]["replicas"] for _ in range(12)]
+        return all(
+            replica["models"] and not replica["models"]["rnn"]["ejected"]
+            for each in found
+            for replica in each
+        )
+
+    await step(0, sequence_start=True)
+    await replicas[1].start()
+    await until(all_see_both)
+    assert (await step(1))[1] == set()
+    replicas[0].calls.clear()
+    await step(2, sequence_start=True)
+    on_first, on_second = await step(3)
+    assert on_second and not on_first & on_second
 
 
 async def test_drain_waits_for_a_slow_reader_of_a_large_answer(serve, vendor):

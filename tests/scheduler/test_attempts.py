@@ -15,7 +15,7 @@ from headrace.core.config.schema import Config
 from headrace.core.contracts import tokens
 from headrace.core.contracts.tensors import Inputs
 from headrace.core.requests import Sampling, TextRequest
-from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.access.shared_memory import SharedMemory
 from headrace.scheduler.fleet import replica as replica_module
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.specs import configured_replicas
@@ -264,15 +264,15 @@ async def test_every_order_of_events_ends_each_request_once_and_rightly(
     monkeypatch.setattr(
         replica_module, "HttpClient", lambda url, _: ScriptedHttpClient(url, world.on_call)
     )
-    quotas = Quotas.create(shared=False)
+    memory = SharedMemory.create(shared=False)
     for seed in range(250):
         world = World(seed, small_codec, words)
         config = world.config()
         async with Fleet(config, leads=False) as fleet:
             await fleet.add(*configured_replicas(config))
-            placement = Placement(config, fleet, quotas, world.clock, Random(seed))
+            placement = Placement(config, fleet, memory, world.clock, Random(seed))
             setup = Setup(config, Codecs({"m": small_codec}))
-            world.play(pipeline := Pipeline(setup, None, fleet, placement, quotas))
+            world.play(pipeline := Pipeline(setup, None, fleet, placement, memory))
 
             assert (world.broken_needs, pipeline.open, +placement.waiting()) == ([], {}, {}), seed
             assert not any(call.is_open for call in world.scripts), seed
@@ -286,7 +286,7 @@ async def test_every_order_of_events_ends_each_request_once_and_rightly(
             seen.update([outcome.code, *(each.reason for each in outcome.attempts)])
             seen.update(move for plan in outcome.plans for move in plan.moves)
             seen.update(f"{each.reason} won" for each in outcome.attempts if each.is_whole)
-    quotas.close()
+    memory.close()
 
     assert not [each for each in caplog.records if each.levelname == "ERROR"]
     wanted = ["hedge won", "resume won", "retry won", "moved won", "spill", "failover", "OK"]

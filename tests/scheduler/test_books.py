@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from headrace.core.contracts.encoders import write_texts
-from headrace.scheduler.access import quotas
+from headrace.scheduler.access import limits
 from headrace.scheduler.upstreams.triton import wire
 from support.client import Answer, bearer, tensor_request, text_request, token_request
 from support.fake_openai import chunk
@@ -268,7 +268,7 @@ class Bench:
 @pytest.fixture
 def start(rig, keys, monkeypatch):
     """The keys' clock stands still, so that what has been taken from a limit can be read off it."""
-    monkeypatch.setattr(quotas, "time", SimpleNamespace(monotonic=lambda: 1000.0))
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: 1000.0))
     return lambda kind, **options: Bench().start(rig, keys, kind, **options)
 
 

@@ -170,7 +170,7 @@ async def test_whole_text_that_passes_through_is_an_estimate_and_teaches_no_pace
 
     gateway = await rig.front([await rig.replica(Ensemble("m"))], slo={"total_ms": 60_000})
     await gateway.client.infer(text_request("m", "hi", max_tokens=99))
-    assert await gateway.metric("headrace_tokens_total", kind="output", count="estimated") == 51
+    assert await gateway.metric("headrace_tokens_total", kind="output", count="estimated") == 50
     assert gateway.fleet.hosts("m")[0].load.pace.costs.best_step_s == 0
 
 
@@ -211,3 +211,14 @@ async def test_stop_strings_are_not_taken_for_a_request_to_stop(rig):
     await gateway.client.infer(tensor_request("m", Tensor("stop", "BYTES", (1,), [b"end"])))
     await asyncio.sleep(0.1)
     assert sum(len(replica.calls) for replica in replicas) == 1
+
+
+async def test_text_in_many_responses_is_counted_though_no_stream_was_asked_for(rig):
+    class Chatty(Model):
+        async def respond(self, call):
+            for _ in range(40):
+                yield [Tensor("text_output", "BYTES", (1,), [b"a "])]
+
+    gateway = await rig.front([await rig.replica(Chatty("m", streams=True))])
+    await gateway.client.stream(text_request("m", "hi"))
+    assert await gateway.metric("headrace_tokens_total", kind="output") == 40

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import logging
+import math
 
 import pytest
 
 from headrace.core.contracts import tokens
 from headrace.core.contracts.encoders import write_texts
+from headrace.core.contracts.tensors import Tensor
 from headrace.scheduler.fleet import watchdog
 from headrace.scheduler.policy.health import Health
 from headrace.scheduler.upstreams.triton import wire
@@ -202,16 +204,16 @@ async def test_exception_in_a_batch_is_not_laid_on_a_client_without_a_second_opi
     assert (code, "negative" in message) == ("INTERNAL", False)
 
 
-async def test_replicas_own_words_go_to_the_log_unless_they_quote_the_prompt(rig, caplog):
+async def test_replicas_own_words_go_to_the_log_less_any_word_of_the_prompt(rig, caplog):
     caplog.set_level(logging.INFO)
     replica, prompt = await rig.replica(Model("m")), "my very private question, in full"
     gateway = await rig.front([replica])
-    for words in ("CUDA error 700", f"cannot encode {prompt}"):
+    for words in ("CUDA error 700", f"cannot encode {prompt}", "no PRIVATE in 'ate'"):
         replica.models["m"].failure = Failure("INTERNAL", words)
         _, message = await gateway.client.refusal(tensor_request("m", write_texts([prompt])))
         assert message == "the replica failed; the gateway's log has the cause"
     causes = [each.fields["cause"] for each in caplog.records if hasattr(each, "fields")]
-    assert causes == ["CUDA error 700", "an error that quotes the request"]
+    assert causes == ["CUDA error 700", "cannot encode my * * *, in *", "no * in '*'"]
 
 
 async def test_overlong_prompt_has_the_code_that_applications_look_for(rig):
@@ -312,3 +314,58 @@ def test_replica_that_fails_half_of_its_requests_is_ejected_unless_its_peers_do_
         return health.ejected
 
     assert (is_ejected(0), is_ejected(0.4)) == (True, False)
+
+
+class Dying(Model):
+    """It fails after its first response, if it is sick."""
+
+    is_sick = False
+
+    async def respond(self, call):
+        yield wire.read_inputs(call.request)
+        if self.is_sick:
+            raise Failure("INTERNAL", "something odd in shard 3")
+
+
+@pytest.mark.parametrize("where", ["in mid-stream", "in a sequence"])
+async def test_replica_whose_failures_cannot_be_tried_elsewhere_is_still_found_out(rig, where):
+    sick, _ = replicas = [await rig.replica(Dying("m", streams=True)) for _ in range(2)]
+    sick.models["m"].is_sick = True
+    if where == "in a sequence":
+        sick.models["m"].failure = Failure("INTERNAL", RAISED.replace("Value", "Runtime"))
+    gateway = await rig.front(replicas, policy="round-robin")
+    errors = []
+    for number in range(1, 41):
+        sequence = {"sequence_id": number} if where == "in a sequence" else {}
+        (answer,) = await gateway.client.stream(tensor_request("m", **sequence))
+        errors += [(answer.parameters["error_code"], answer.error)] if answer.error else []
+    assert set(errors) == {("INTERNAL", "the replica failed; the gateway's log has the cause")}
+    assert len(errors) < 10
+
+
+@pytest.mark.parametrize("words", ["Your credit balance is too low", "No, thank you"])
+async def test_pool_that_refuses_what_another_answers_is_ejected_and_not_believed(rig, words):
+    sound, odd = await rig.vendor(), await rig.vendor()
+    odd.refusal = 400, {}, words
+    gateway = await rig.configured(models={"chat": {"pools": {"a": sound.pool, "b": odd.pool}}})
+    assert {(await gateway.post("/v1/chat/completions", CHAT))[0] for _ in range(40)} == {200}
+    assert len(odd.requests) < 10
+    sound.refusal = 429, {"Retry-After": "30"}, "slow down"
+    for _ in range(3):
+        status, _, text = await gateway.post("/v1/chat/completions", CHAT)
+        assert (status in (429, 500), words in text) == (True, False)
+
+
+@pytest.mark.parametrize("tensor", [("FP32", math.nan), ("FP32", math.inf), ("INT32", 1)], ids=str)
+async def test_embedding_that_is_not_of_finite_numbers_is_a_failure(rig, tensor):
+    class Odd(Embedder):
+        async def respond(self, call):
+            yield [Tensor("embedding", tensor[0], (1, 1), [tensor[1]])]
+
+    replica, vendor = await rig.replica(Odd("own")), await rig.vendor()
+    vendor.reply = {"data": [{"index": 0, "embedding": [math.nan]}]}
+    pools = {"own": {"triton": [replica.option]}, "theirs": vendor.pool}
+    embedders = {name: {"source": "x", "pools": {"p": pool}} for name, pool in pools.items()}
+    gateway = await rig.configured(embedders=embedders)
+    for name in embedders:
+        assert (await gateway.post("/v1/embeddings", {"model": name, "input": "a"}))[0] == 500

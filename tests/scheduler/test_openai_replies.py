@@ -54,6 +54,7 @@ def whole(finish_reason="stop", content="Hello", **more):
         b'{"choices": [{"message"',
         [SAID, chunk("abort"), DONE],
         [SAID, {"error": {"message": "oops"}}, DONE],
+        [SAID, {"choices": [{"delta": {}, "error": {"message": "oops"}}]}, STOP, DONE],
         [SAID, "{not json", STOP, DONE],
         [SAID, "7", STOP, DONE],
         [SAID],
@@ -97,6 +98,8 @@ async def test_done_without_a_finish_reason_will_do_only_from_a_server_that_neve
         (400, [{"error": {"message": "top_k is wrong", "status": "INVALID_ARGUMENT"}}]),
         (400, {"message": "top_k is wrong"}),
         (400, {"detail": "top_k is wrong"}),
+        (403, {"error": {"message": "flagged by moderation: top_k is wrong"}}),
+        (429, {"error": {"message": "Request too large: top_k is wrong"}}),
         (422, {"detail": [{"loc": ["body", "top_k"], "msg": "top_k is wrong"}]}),
     ],
     ids=lambda reply: str(reply)[:70],
@@ -129,6 +132,16 @@ async def test_embeddings_cannot_stream(gateway, vendor):
             "context_length_exceeded",
             None,
         ),
+        (
+            {"message": "`inputs` tokens + `max_new_tokens` must be <= 8"},
+            "context_length_exceeded",
+            None,
+        ),
+        (
+            {"message": "The input token count (9) exceeds the maximum"},
+            "context_length_exceeded",
+            None,
+        ),
         ({"message": "exceeds the available context size"}, "context_length_exceeded", None),
         ({"message": "no", "code": "a b\nc", "param": {"a": 1}}, "invalid_argument", None),
     ],
@@ -150,6 +163,7 @@ async def test_vendors_code_and_param_reach_the_client(gateway, vendor, error, c
         ({"x-ms-retry-after-ms": "40"}, "", 0.04),
         ({"x-ratelimit-reset-tokens": "6m0s", "x-ratelimit-remaining-tokens": "0"}, "", 360),
         ({"x-ratelimit-reset-requests": "6m0s", "x-ratelimit-remaining-requests": "9"}, "", None),
+        ({"x-ratelimit-reset-requests": "50m", "x-ratelimit-reset-tokens": "3s"}, "", 3),
         ({"x-ratelimit-reset": "1000000107"}, "", 7),
         ({"x-ratelimit-reset": "1000000107000"}, "", 7),
         ({}, "Please try again in 1m2.5s.", 62.5),
@@ -171,6 +185,7 @@ def test_every_form_of_a_wait_is_read(headers, message, wait_s):
         whole(usage=USAGE),
         whole(usage={"input_tokens": 7, "output_tokens": 2.0}),
         whole(usage={"prompt_tokens": 7, "total_tokens": 9}),
+        whole(usage=USAGE | {"completion_tokens": 1}),
         [SAID, STOP, {"choices": [], "usage": USAGE}, DONE],
         [SAID, STOP, {"usage": USAGE}, {"choices": []}, DONE],
         [SAID | {"usage": None}, STOP | {"usage": USAGE}],
@@ -196,6 +211,17 @@ async def test_count_that_cannot_be_true_is_estimated(gateway, vendor, count):
         2,
         True,
     )
+
+
+async def test_count_that_the_answer_has_outgrown_is_not_used(gateway, vendor):
+    vendor.reply = [SAID | {"usage": USAGE}, *[chunk(content="word")] * 30, STOP]
+    await post(gateway, stream=True)
+    assert await gateway.metric("headrace_tokens_total", kind="output", count="estimated") == 32
+
+
+async def test_intents_limit_holds_for_a_completion_that_gives_none(beside_our_own, vendor):
+    await beside_our_own.post("/v1/completions", {"model": "greet", "prompt": "Hi"})
+    assert vendor.requests[0][0]["max_tokens"] == 9
 
 
 async def test_content_may_be_a_list_of_parts(gateway, vendor):

@@ -17,12 +17,12 @@ USUAL = {"can_go_on": True, "has_peer": True, "has_sound_peer": True, "has_budge
 
 
 def failures(story):
-    """Such as "REFUSED! LOST", where a replica with ! had just answered, and with * batches."""
+    """Such as "REFUSED! LOST", where a replica with ! had just answered, and * needs confirming."""
     found = []
     for word in story.split():
         name = word.rstrip("!*")
         found.append(failure := Failure(Fault[name], RequestError(Code.INTERNAL, name)))
-        failure.credible, failure.batched = "!" in word, "*" in word
+        failure.credible, failure.needs_confirming = "!" in word, "*" in word
     return found
 
 

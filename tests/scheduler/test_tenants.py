@@ -158,6 +158,38 @@ async def test_key_gets_its_limit_within_one_answer_however_many_it_opens(rig, k
     assert sum(each.outputs.get("num_output_tokens", 0) for each in await asking) == 1200
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": ["a"] * 30, "max_tokens": 100},
+        {"n": "30", "max_tokens": 100},
+        {"max_tokens": 3000.0},
+        {"max_tokens": "3000"},
+        {"max_tokens": -1},
+        {},
+    ],
+    ids=lambda body: str(body)[-40:],
+)
+async def test_reservation_covers_every_answer_however_it_is_asked_for(rig, keys, body):
+    vendor = await rig.vendor()
+    vendor.gate.clear()
+    gateway = await rig.configured(
+        models={"m": {"pools": {"v": vendor.pool}}}, gateway=keys(a={"tokens_per_minute": 5000})
+    )
+    posts = (
+        gateway.post("/v1/completions", {"model": "m"} | body, **dict(bearer("a")))
+        for _ in range(9)
+    )
+    asking = asyncio.gather(*posts)
+
+    async def all_but_two_are_refused():
+        return await gateway.metric("headrace_requests_total", code="RESOURCE_EXHAUSTED") == 7
+
+    await until(all_but_two_are_refused)
+    vendor.gate.set()
+    assert [status for status, _, _ in await asking].count(200) == 2
+
+
 async def test_key_gets_back_what_it_reserved_and_did_not_use(rig, keys):
     gateway = await rig.serve(
         [await rig.replica(CountingLlm("m"))], gateway=keys(a={"tokens_per_minute": 1000})
@@ -168,9 +200,9 @@ async def test_key_gets_back_what_it_reserved_and_did_not_use(rig, keys):
 
 async def test_answer_with_no_stated_end_pays_as_it_goes(rig, keys):
     vendor = await rig.vendor()
-    vendor.reply, vendor.pause = [chunk(content="word " * 4000), chunk("stop")], asyncio.Event()
+    vendor.reply, vendor.pause = [chunk(content="word " * 8000), chunk("stop")], asyncio.Event()
     gateway = await rig.configured(
-        models={"m": {"pools": {"v": vendor.pool}}}, gateway=keys(a={"tokens_per_minute": 3000})
+        models={"m": {"pools": {"v": vendor.pool}}}, gateway=keys(a={"tokens_per_minute": 6000})
     )
     stream = await gateway.openai("a").chat.completions.create(model="m", messages=[], stream=True)
     await anext(stream)

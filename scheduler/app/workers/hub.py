@@ -18,7 +18,7 @@ from headrace.core.errors import HeadraceError, SetupError
 from headrace.core.tasks import Tasks
 from headrace.scheduler.access.gate import Gate
 from headrace.scheduler.access.keys import KeyFile
-from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.access.shared_memory import SharedMemory
 from headrace.scheduler.app.gateway import Gateway
 from headrace.scheduler.app.ports import Endpoints, listen
 from headrace.scheduler.app.workers.link import (
@@ -66,7 +66,7 @@ async def run_workers(
 ) -> AsyncIterator[Gateway]:
     settings = setup.config.gateway
     async with AsyncExitStack() as running:
-        running.callback((quotas := Quotas.create(shared=True)).close)
+        running.callback((memory := SharedMemory.create(shared=True)).close)
         listener = running.enter_context(listen(settings, "metrics"))
         with listen(settings, "http") as http, listen(settings, "grpc") as rpc:
             ports = {"http_port": http.getsockname()[1], "grpc_port": rpc.getsockname()[1]}
@@ -74,7 +74,7 @@ async def run_workers(
             host_port(settings.host, port) for port in (*ports.values(), listener.getsockname()[1])
         )
         tasks = await running.enter_async_context(Tasks())
-        hub = _Hub(setup, keys, fleet, quotas, ports, Endpoints(*addresses), reload, tasks)
+        hub = _Hub(setup, keys, fleet, memory, ports, Endpoints(*addresses), reload, tasks)
         await hub.start(settings.workers)
         app = metrics_app(fleet, lambda: hub.gate, hub.collect)
         await running.enter_async_context(serving(app, listener, settings.idle_timeout_s))
@@ -89,18 +89,18 @@ class _Hub:
         setup: Setup,
         keys: KeyFile | None,
         fleet: Fleet,
-        quotas: Quotas,
+        memory: SharedMemory,
         ports: dict[str, int],
         endpoints: Endpoints,
         reload: Reload,
         tasks: Tasks,
     ) -> None:
         self.endpoints = endpoints
-        self.gate = Gate(setup.config, keys, quotas)
+        self.gate = Gate(setup.config, keys, memory)
         self._setup = setup
         self._keys = keys
         self._fleet = fleet
-        self._quotas = quotas
+        self._memory = memory
         self._ports = ports
         self._reload = reload
         self._tasks = tasks
@@ -129,7 +129,7 @@ class _Hub:
 
     async def set_keys(self, keys: KeyFile | None) -> None:
         """One frozen worker must not hold up the next change of keys for the others."""
-        self._keys, self.gate = keys, Gate(self._setup.config, keys, self._quotas)
+        self._keys, self.gate = keys, Gate(self._setup.config, keys, self._memory)
         await self._ask_all(Keys(keys), _KEYS_TIMEOUT_S)
 
     async def drain(self) -> None:
@@ -175,7 +175,7 @@ class _Hub:
     async def _spawn(self) -> _Worker:
         ours, theirs = socket.socketpair()
         with theirs:
-            descriptors = [theirs.fileno(), self._quotas.descriptor]
+            descriptors = [theirs.fileno(), self._memory.descriptor]
             command = [
                 sys.executable,
                 "-P",

@@ -14,7 +14,7 @@ import uvloop
 from headrace.core.errors import ConfigError
 from headrace.core.tasks import Tasks
 from headrace.scheduler.access.keys import KeyFile
-from headrace.scheduler.access.quotas import Quotas
+from headrace.scheduler.access.shared_memory import SharedMemory
 from headrace.scheduler.app.gateway import GatewayProcess, spare_the_collector
 from headrace.scheduler.app.workers.link import (
     TICK_S,
@@ -40,11 +40,11 @@ class _Worker:
     """Keeps one gateway process in step with the hub."""
 
     def __init__(
-        self, link: Link, setup: Setup, keys: KeyFile | None, fleet: Fleet, quotas: Quotas
+        self, link: Link, setup: Setup, keys: KeyFile | None, fleet: Fleet, memory: SharedMemory
     ) -> None:
         self._link = link
         self._fleet = fleet
-        self._process = GatewayProcess(setup, keys, fleet, quotas, self._reload)
+        self._process = GatewayProcess(setup, keys, fleet, memory, self._reload)
         self._tasks = Tasks()
         self._known: dict[str, ReplicaState] = {}
         self._told: Counter[Place] = Counter()
@@ -162,12 +162,12 @@ def _setup(message: Configure) -> Setup:
     return Setup(message.config, Codecs.load(*message.text_sources))
 
 
-async def _main(link_descriptor: int, quotas_descriptor: int) -> None:
+async def _main(link_descriptor: int, memory_descriptor: int) -> None:
     link = await Link.open(socket.socket(fileno=link_descriptor))
     setup, keys = _setup(await link.receive()), (await link.receive()).keys
     log_to_stderr(setup.config.gateway.log_format)
     async with Fleet(setup.config, leads=False) as fleet:
-        await _Worker(link, setup, keys, fleet, Quotas(quotas_descriptor, shared=True)).run()
+        await _Worker(link, setup, keys, fleet, SharedMemory(memory_descriptor, shared=True)).run()
 
 
 if __name__ == "__main__":

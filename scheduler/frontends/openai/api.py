@@ -101,7 +101,10 @@ class _Posted:
             return EncodeOperation(caller, name, given.texts)
         if not catalog.takes_text(name):
             raise InvalidRequest(f"{quote(name)} is not an LLM whose tokenizer the gateway has")
-        asked = (read_completion if request.path == COMPLETIONS else read_chat)(request.body)
+        if request.path == COMPLETIONS:
+            asked = read_completion(request.body, has_intent=catalog.is_routed(name))
+        else:
+            asked = read_chat(request.body)
         self._shape = TextShape(request, caller.request_id)
         return TextOperation(pipeline, caller, catalog.route(name), asked, request)
 

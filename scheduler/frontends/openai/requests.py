@@ -116,10 +116,10 @@ def read_chat(body: Json) -> TextRequest:
     return _request(given, limit, text=messages[-1]["content"], messages=messages)
 
 
-def read_completion(body: Json) -> TextRequest:
+def read_completion(body: Json, *, has_intent: bool) -> TextRequest:
     given = read_body(_Completion, body)
     text = _text("prompt", given.prompt if isinstance(given.prompt, str) else given.prompt[0])
-    limit = given.max_tokens or max(_COMPLETION_TOKENS, given.min_tokens)
+    limit = given.max_tokens or (None if has_intent else max(_COMPLETION_TOKENS, given.min_tokens))
     return _request(given, limit, text=text, echo=given.echo)
 
 

@@ -1,5 +1,6 @@
 """Texts to an embedder or the classifier, a batch at a time."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from headrace.scheduler.upstreams.triton import wire
 from headrace.scheduler.upstreams.triton.calls import InferCall
 
 Outputs = dict[str, Tensor]
+
+_MAX_FLOAT32 = 3.4e38
 
 
 class EncodeOperation(Operation[Outputs]):
@@ -73,6 +76,12 @@ def _tokens(texts: list[str]) -> int:
     return 1 + sum(map(len, texts)) // CHARS_PER_TOKEN
 
 
+def _require_numbers(embedding: Tensor) -> None:
+    # It is written so that NaN fails it.
+    if not (embedding.datatype.startswith("FP") and math.hypot(*embedding.values) < _MAX_FLOAT32):
+        raise malformed("its embedding is not of finite numbers")
+
+
 class _Checker:
     """Reads a reply as its call checks it, so that a wrong one is the replica's failure."""
 
@@ -86,6 +95,8 @@ class _Checker:
         tensor = self.outputs[self._wanted]
         if tensor.shape[0] != self._count or len(tensor.shape) != 2 or not tensor.values:
             raise malformed(f"its {self._wanted} has the wrong shape")
+        if self._wanted == EMBEDDING.name:
+            _require_numbers(tensor)
 
     def read_json(self, reply: Json) -> None:
         ordered = sorted(reply["data"], key=lambda each: each.get("index", 0))
@@ -95,6 +106,7 @@ class _Checker:
         values = [value for row in rows for value in row]
         shape = (len(rows), len(rows[0]))
         self.outputs = {EMBEDDING.name: Tensor(EMBEDDING.name, "FP32", shape, values)}
+        _require_numbers(self.outputs[EMBEDDING.name])
 
 
 class _Rows(Reader[Outputs]):

@@ -1,15 +1,18 @@
 """A request between two OpenAI ends. Fields that we do not know pass through, both ways."""
 
+from typing import Any
+
 from headrace.core.errors import InvalidRequest
 from headrace.core.requests import CHARS_PER_TOKEN, Usage
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.pipeline.operation import KEPT_PIECES, OPEN_ENDED_TOKENS, Operation, Reader
+from headrace.scheduler.pipeline.operation import KEPT_PIECES, Operation, Reader
 from headrace.scheduler.pipeline.operations import tenancy
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.policy import needs
 from headrace.scheduler.upstreams.calls import Sink
 from headrace.scheduler.upstreams.openai.calls import EMBEDDINGS, OpenAiCall, Part
+from headrace.scheduler.upstreams.openai.replies import Json
 from headrace.scheduler.upstreams.openai.requests import OpenAiRequest
 
 
@@ -36,7 +39,8 @@ class OpenAiOperation(Operation[bytes]):
             job.objectives = pipeline.config.objectives(self.model)
             limit = _count(body.get("max_completion_tokens")) or _count(body.get("max_tokens"))
             job.max_tokens = limit or job.max_tokens
-            self.expected_tokens += (limit or OPEN_ENDED_TOKENS) * (_count(body.get("n")) or 1)
+            self.expected_tokens += limit * _answers(body)
+            self.open_ended_answers = 0 if limit else _answers(body)
         self._pipeline = pipeline
         self._caller = caller
         self._request = request
@@ -80,6 +84,18 @@ class _Relay(Reader[bytes]):
         return "".join(self._kept)
 
 
-def _count(value: object) -> int:
-    """0 for anything but a sound count. The upstream will say what is wrong with it."""
-    return value if isinstance(value, int) and 0 < value < 1 << 31 else 0
+def _answers(body: Json) -> int:
+    prompt = body.get("prompt")
+    is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    each = max(1, _count(body.get("n")), _count(body.get("best_of")))
+    return each * len(body["prompt"]) if is_several else each
+
+
+def _count(value: Any) -> int:
+    """As a lenient server would read it. 0 for anything else, which is the server's to refuse."""
+    if value is None:
+        return 0
+    try:
+        return min(max(0, int(float(value))), 1 << 31)
+    except (TypeError, ValueError, OverflowError):
+        return 0

@@ -21,6 +21,7 @@ class Asked:
 
     prompt_tokens: int = 1
     max_tokens: int = 0
+    is_of_language: bool = False
     has_token_ids: bool = False
     streams: bool = False
     excludes_prompt: bool | None = None
@@ -47,10 +48,14 @@ class _TensorReader(Reader[bytes]):
             count = max(0, count - asked.prompt_tokens)
         return Usage(asked.prompt_tokens, count, estimated=not asked.has_token_ids)
 
+    def _of_text(self, size: int) -> int:
+        estimate = -(-size // CHARS_PER_TOKEN)
+        return min(estimate, self._asked.max_tokens or estimate)
+
     def _of_whole(self, response: Message) -> Usage:
         """Where nothing in it is text, its tokens are unknown, and none are counted."""
         asked, written = self._asked, 0
-        if response and asked.max_tokens and (found := wire.raw_outputs(response, _TELLING)):
+        if response and asked.is_of_language and (found := wire.raw_outputs(response, _TELLING)):
             if "output_ids" in found:
                 return self._of_ids(wire.count_tokens(response) or 0)
             read, stated = (
@@ -58,8 +63,7 @@ class _TensorReader(Reader[bytes]):
             )
             if read is not None and stated is not None:
                 return Usage(read, stated)
-            chars = len(found.get("text_output", b""))
-            written = min(chars // CHARS_PER_TOKEN, asked.max_tokens) if stated is None else stated
+            written = self._of_text(wire.count_text_bytes(response)) if stated is None else stated
         return Usage(asked.prompt_tokens, written, estimated=True)
 
 
@@ -98,8 +102,10 @@ class Responses(_TensorReader):
         call = self.call
         if call.counts_tokens:
             return self._of_ids(call.tokens)
-        if self._asked.streams:  # each response is taken for a token
-            return Usage(self._asked.prompt_tokens, call.tokens, estimated=True)
+        if self._asked.streams or (call.tokens > 1 and call.text_bytes):
+            # Each response is at least a token.
+            written = max(call.tokens, self._of_text(call.text_bytes))
+            return Usage(self._asked.prompt_tokens, written, estimated=True)
         return self._of_whole(call.last_with_outputs)
 
 

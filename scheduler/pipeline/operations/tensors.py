@@ -113,10 +113,10 @@ class TensorOperation(Operation[bytes]):
             data = contents[index] if index < len(contents) else b""
             if name == "input_ids":
                 job.prompt_tokens = min(max(1, math.prod(tensor.shape[:2])), _MAX_WEIGHT_TOKENS)
-                asked.has_token_ids = True
+                asked.is_of_language = asked.has_token_ids = True
             elif name == "text_input":
                 size = len(data) or sum(map(len, tensor.contents.bytes_contents))
-                job.prompt_tokens = 1 + size // CHARS_PER_TOKEN
+                job.prompt_tokens, asked.is_of_language = 1 + size // CHARS_PER_TOKEN, True
             elif name in ("stream", "streaming"):
                 job.streams = asked.streams = _is_true(tensor, data)
             elif name in ("max_tokens", "request_output_len"):
@@ -130,6 +130,7 @@ class TensorOperation(Operation[bytes]):
                 self._is_stop = bool(request.id) and _is_true(tensor, data)
         asked.prompt_tokens = job.prompt_tokens
         self.expected_tokens = job.prompt_tokens + asked.max_tokens
+        self.open_ended_answers = int(asked.streams and not asked.max_tokens)
 
     def _open_stream(self, host: HostedModel, sent: bytes, sent_id: str, to: Receiver) -> Stream:
         if self._sequence is None:

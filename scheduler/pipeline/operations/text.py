@@ -8,10 +8,10 @@ from typing import Any
 from headrace.core.errors import Code, RequestError
 from headrace.core.intents import Route
 from headrace.core.requests import CHARS_PER_TOKEN, TextEvent, TextRequest, TokenRequest
-from headrace.core.text.completion import Completion
+from headrace.core.text.completion import DEFAULT_MAX_TOKENS, Completion
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.pipeline.operation import OPEN_ENDED_TOKENS, Operation, Reader
+from headrace.scheduler.pipeline.operation import Operation, Reader
 from headrace.scheduler.pipeline.operations import tenancy
 from headrace.scheduler.pipeline.operations.encoding import classify
 from headrace.scheduler.pipeline.operations.text_readers import OpenAiTextReader, TokenReader
@@ -118,7 +118,10 @@ class TextOperation(Operation[TextEvent]):
         if route.intent and route.intent_name:
             job.kind, job.priority = route.intent_name, caller.priority or route.intent.priority
         self.model, self.intent, self.job = route.model, route.intent_name, job
-        self.expected_tokens = job.prompt_tokens + min(job.max_tokens, limit or OPEN_ENDED_TOKENS)
+        self.open_ended_answers = int(not limit and job.max_tokens > DEFAULT_MAX_TOKENS)
+        self.expected_tokens = job.prompt_tokens + (
+            0 if self.open_ended_answers else job.max_tokens
+        )
         self._completion = completion
 
     def _completion_to_feed(self) -> tuple[Completion, list[int]]:

@@ -157,6 +157,8 @@ class OpenAiCall(Call[Part]):
             raise self._failure(errors.status_of(error), error)
         text, says_something = "", False
         for choice in choices or ():
+            if "error" in choice and (error := errors.error_in(choice)):
+                raise self._failure(errors.status_of(error), error)
             said = choice.get("delta") or choice.get("message") or {}
             content = said.get("content") or choice.get("text")
             text += content if type(content) is str else replies.text_of(content)
@@ -169,6 +171,8 @@ class OpenAiCall(Call[Part]):
         if self._finished or not choices or reply.get("usage"):
             has_output = self._path != EMBEDDINGS
             self._usage = replies.usage_in(reply, has_output=has_output) or self._usage
+        elif says_something:
+            self._usage = None  # what it counted was not all of the answer
         self._chars += len(text)
         return text, says_something
 
@@ -198,7 +202,7 @@ class OpenAiCall(Call[Part]):
 
     def _whole_reply(self) -> Part:
         data = bytes(self._unparsed)
-        reply = from_json(data)
+        reply = from_json(data, allow_inf_nan=self._path != EMBEDDINGS)
         text, _ = self._absorb(reply)
         if self._path == EMBEDDINGS:
             is_sound = reply["data"] and all(each["embedding"] for each in reply["data"])

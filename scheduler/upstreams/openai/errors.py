@@ -19,6 +19,11 @@ _UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"\d+(?:\.\d+)?"
 _SPAN = rf"(?:{_NUMBER} ?(?:ms|s|m|h))+"
 _SAID_WAIT = re.compile(rf"""(?:(?:try again|retry) (?:in|after) |retryDelay\W+)({_SPAN})""", re.I)
+# Whatever their status, some errors are about our account, and some about the request.
+_OF_OUR_ACCOUNT = re.compile(
+    r"api[ _-]?key|billing|credit balance|insufficient (credit|fund)", re.I
+)
+_OF_THE_REQUEST = re.compile(r"moderation|content[ _](filter|policy)|request too large", re.I)
 _STATUSES_OF_TYPES = {
     "invalid_request_error": 400,
     "BadRequestError": 400,
@@ -58,6 +63,10 @@ def failure_of(
     message = str(error.get("message") or "")
     if _quotes_key(message, key):
         message = ""
+    if status in (403, 429) and _OF_THE_REQUEST.search(message):
+        status = 400
+    elif status == 400 and _OF_OUR_ACCOUNT.search(message):
+        status = 402
     wait_s = asked_wait_s(headers, str(error), time.time()) if status in (429, 503, 529) else None
     if status == 429 or wait_s is not None:
         busy = Overloaded("the upstream is busy", _USUAL_WAIT_S if wait_s is None else wait_s)
@@ -87,17 +96,19 @@ def asked_wait_s(headers: Mapping[bytes, bytes], error: str, now_s: float) -> fl
         return headers.get(name.encode(), b"").decode("latin-1").strip()
 
     said = _SAID_WAIT.search(error)
-    exhausted = [
-        _seconds(header(f"x-ratelimit-reset-{kind}"), now_s)
+    resets_s = {
+        kind: wait_s
         for kind in ("requests", "tokens")
-        if header(f"x-ratelimit-remaining-{kind}") in ("0", "")
-    ]
+        if (wait_s := _seconds(header(f"x-ratelimit-reset-{kind}"), now_s)) is not None
+    }
+    left = {kind: header(f"x-ratelimit-remaining-{kind}") for kind in resets_s}
     waits = (
         _seconds(header("retry-after-ms") + "ms", now_s),
         _seconds(header("x-ms-retry-after-ms") + "ms", now_s),
         _seconds(header("retry-after"), now_s),
         _seconds(said[1].lower(), now_s) if said else None,
-        max((each for each in exhausted if each is not None), default=None),
+        max((resets_s[kind] for kind in resets_s if left[kind] == "0"), default=None),
+        min((resets_s[kind] for kind in resets_s if not left[kind]), default=None),
         _seconds(header("x-ratelimit-reset"), now_s),
     )
     wait_s = next((each for each in waits if each is not None), None)

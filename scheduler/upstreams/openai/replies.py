@@ -56,8 +56,8 @@ def usage_in(body: Json, *, has_output: bool = True) -> Usage | None:
     if (total := _count(found, "total_tokens")) is not None:
         if read is None and written is not None:
             read = total - written
-        elif read is not None and written is None:
-            written = total - read
+        elif read is not None and has_output:  # some leave their reasoning out of the rest
+            written = max(written or 0, total - read)
     if read is None or written is None or min(read, written) < 0:
         return None
     return Usage(read, written)

@@ -31,7 +31,7 @@ def as_asked(original: OpenAiRequest, request: TextRequest, intent: Intent | Non
     if original.path == COMPLETIONS:
         body = {key: value for key, value in body.items() if key not in _ONLY_IN_COMPLETIONS}
     body["messages"] = chat_messages(request, intent)
-    limit = request.max_tokens or intent.max_tokens
+    limit = intent.max_tokens or (original.path == COMPLETIONS and DEFAULT_MAX_TOKENS)
     if limit and not (body.get("max_tokens") or body.get("max_completion_tokens")):
         body["max_tokens"] = limit
     return OpenAiRequest(CHAT, body)

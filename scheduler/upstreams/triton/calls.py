@@ -55,7 +55,7 @@ class InferCall(Call[bytes]):
 class StreamCall(Call[bytes]):
     """Gives each ModelStreamInferResponse as it was sent."""
 
-    __slots__ = ("_sent", "_tokens", "counts_tokens", "last_with_outputs")
+    __slots__ = ("_sent", "_tokens", "counts_tokens", "last_with_outputs", "text_bytes")
 
     def __init__(
         self, request: bytes, open_stream: Callable[[Receiver], Stream], sink: Sink
@@ -64,6 +64,7 @@ class StreamCall(Call[bytes]):
         self.counts_tokens = False
         """Whether the responses hold token ids. Otherwise `tokens` counts those with outputs."""
         self.last_with_outputs: Message = None
+        self.text_bytes = 0
         self._tokens = wire.TokenPattern()
         self._sent = request
         self._stream = open_stream(self)
@@ -80,6 +81,7 @@ class StreamCall(Call[bytes]):
             elif response.outputs:
                 self.tokens += 1
                 self.last_with_outputs = response
+                self.text_bytes += wire.count_text_bytes(response)
         pieces.append(message)
 
     def _conclude(self, error: RequestError | None) -> list[bytes]:

@@ -31,6 +31,9 @@ _TRITON_REFUSES = re.compile(
     r"|inference (input|request)|expected \d+|invalid value type|parameter keys)"
 )
 _RAISED = re.compile(r"(?:^|message: )([\w.]*(?:Error|Exception): .*)", re.MULTILINE)
+_OF_AN_INPUT = re.compile(
+    r"[\w.]*((Assertion|Decode|Index|Key|Overflow|Type|Validation|Value)Error|ModelException): "
+)
 _OF_THE_MACHINE = re.compile(
     r"cuda|cublas|cudnn|nccl|out of memory|shared memory|\bstub\b|\berrno\b|\binternal\b"
     r"|(memory|\bos|timeout|connection\w*|import|notfound|permission|\bname)error",
@@ -61,7 +64,7 @@ def failure_of_status(error: RequestError, sent: bytes) -> Failure:
 
 def failure_of(code: Code | None, message: str, sent: bytes) -> Failure:
     def broken(error: RequestError) -> Failure:
-        return Failure(Fault.BROKEN, error, wording.for_log(message, sent))
+        return Failure(Fault.BROKEN, error, wording.for_log(words, sent))
 
     def shown(words: str) -> str:
         return wording.for_client(words, sent) or "the model refused the request"
@@ -78,6 +81,9 @@ def failure_of(code: Code | None, message: str, sent: bytes) -> Failure:
         return Failure(Fault.REFUSED, PromptTooLong(shown(words)))
     if code in _REFUSING_CODES or (code is None and _TRITON_REFUSES.match(message)):
         return Failure(Fault.REFUSED, RequestError(code or Code.INVALID_ARGUMENT, shown(message)))
+    is_of_input = bool(raised and _OF_AN_INPUT.match(words))
     if (raised or code is None) and not _OF_THE_MACHINE.search(words):
-        return Failure(Fault.UNCLEAR, InvalidRequest(shown(words)), wording.for_log(words, sent))
+        failure = Failure(Fault.UNCLEAR, InvalidRequest(shown(words)), wording.for_log(words, sent))
+        failure.needs_confirming = bool(raised) and not is_of_input
+        return failure
     return broken(replica_failed())

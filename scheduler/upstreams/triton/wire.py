@@ -132,6 +132,11 @@ def count_tokens(response: Message) -> int | None:
     return min(room, sum(length for (length,) in _LENGTH.iter_unpack(lengths)))
 
 
+def count_text_bytes(response: Message) -> int:
+    text = raw_outputs(response, ("text_output",)).get("text_output", b"")
+    return max(0, len(text) - _LENGTH.size)
+
+
 def raw_outputs(response: Message, names: Container[str]) -> dict[str, bytes]:
     """Only these, since the others may be large to copy."""
     found = {}

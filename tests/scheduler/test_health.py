@@ -327,17 +327,27 @@ class Dying(Model):
             raise Failure("INTERNAL", "something odd in shard 3")
 
 
+async def sequences_in_turn(gateway, first_replica, count):
+    """Their ids hash to the first replica and to the other by turns, whatever the ports are."""
+    on_first, on_other = [], []
+    while 2 * min(len(on_first), len(on_other)) < count:
+        number = 1 + len(on_first) + len(on_other)
+        sequence, before = {"sequence_id": number, "sequence_start": True}, len(first_replica.calls)
+        await gateway.client.stream(tensor_request("m", **sequence))
+        (on_first if len(first_replica.calls) > before else on_other).append(sequence)
+    return [each for pair in zip(on_first, on_other, strict=False) for each in pair]
+
+
 @pytest.mark.parametrize("where", ["in mid-stream", "in a sequence"])
 async def test_replica_whose_failures_cannot_be_tried_elsewhere_is_still_found_out(rig, where):
     sick, _ = replicas = [await rig.replica(Dying("m", streams=True)) for _ in range(2)]
-    sick.models["m"].is_sick = True
+    gateway, requests, errors = await rig.front(replicas, policy="round-robin"), [{}] * 40, []
     if where == "in a sequence":
+        requests = await sequences_in_turn(gateway, sick, 40)
         sick.models["m"].failure = Failure("INTERNAL", RAISED.replace("Value", "Runtime"))
-    gateway = await rig.front(replicas, policy="round-robin")
-    errors = []
-    for number in range(1, 41):
-        sequence = {"sequence_id": number} if where == "in a sequence" else {}
-        (answer,) = await gateway.client.stream(tensor_request("m", **sequence))
+    sick.models["m"].is_sick = True
+    for parameters in requests:
+        (answer,) = await gateway.client.stream(tensor_request("m", **parameters))
         errors += [(answer.parameters["error_code"], answer.error)] if answer.error else []
     assert set(errors) == {("INTERNAL", "the replica failed; the gateway's log has the cause")}
     assert len(errors) < 10

@@ -138,16 +138,17 @@ class Stack:
         loop.add_signal_handler(signal.SIGHUP, self._reloader.ask)
 
 
+def _tls_switches(config: Config) -> tuple[bool, bool]:
+    """Whether TLS is on, and whether it is mutual."""
+    tls = config.gateway.tls
+    return bool(tls), bool(tls and tls.client_ca)
+
+
 def _check_reloadable(old: Config, new: Config) -> None:
     for key in FIXED_AT_START:
         if getattr(old.gateway, key) != getattr(new.gateway, key):
             raise ConfigError(f"gateway.{key} changes only with a restart")
-    if (
-        len(
-            {(bool(tls), bool(tls and tls.client_ca)) for tls in (old.gateway.tls, new.gateway.tls)}
-        )
-        > 1
-    ):
+    if _tls_switches(old) != _tls_switches(new):
         raise ConfigError("gateway.tls and its client_ca are turned on and off only with a restart")
     if old.control != new.control:
         raise ConfigError("the `control` section changes only with a restart")

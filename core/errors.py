@@ -53,6 +53,11 @@ class Overloaded(RequestError):
         self.retry_after_s = retry_after_s
 
 
+class DeadlinePassed(RequestError):
+    def __init__(self) -> None:
+        super().__init__(Code.DEADLINE_EXCEEDED, "the deadline has passed")
+
+
 class InvalidRequest(RequestError):
     """The client's own mistake."""
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol
 
-from headrace.core.errors import Code, RequestError
+from headrace.core.errors import DeadlinePassed, RequestError
 from headrace.core.requests import Usage
 from headrace.scheduler.pipeline import evidence
 from headrace.scheduler.pipeline.crashes import as_request_error
@@ -36,7 +36,7 @@ Arguments = ParamSpec("Arguments")
 
 _HEDGE_AFTER = 4  # times the predicted wait
 _MIN_HEDGE_S = 1.0
-_DEADLINE_SLACK_S = 0.05  # by which a replica may see a deadline pass before we do
+DEADLINE_SLACK_S = 0.05  # by which a replica or a client may see a deadline pass before we do
 
 
 class Client(Protocol):
@@ -167,8 +167,8 @@ class Attempts:
     def ended(self, live: "_LiveCall", failure: Failure | None) -> None:
         if failure is None or live.reader.has_it_all:
             self._succeed(live)
-        elif self._clock.now() > self._job.deadline_s - _DEADLINE_SLACK_S:
-            self.stop(RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed"))
+        elif self._clock.now() > self._job.deadline_s - DEADLINE_SLACK_S:
+            self.stop(DeadlinePassed())
         else:
             self._recover(live, failure)
 

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Protocol, TypeVar
 
-from headrace.core.errors import Code, RequestError, quote
+from headrace.core.errors import Code, DeadlinePassed, RequestError, quote
 from headrace.core.tasks import Tasks
 from headrace.scheduler.access.gate import Gate
 from headrace.scheduler.access.grants import Reservation
-from headrace.scheduler.pipeline.attempts import Attempts
+from headrace.scheduler.pipeline.attempts import DEADLINE_SLACK_S, Attempts
 from headrace.scheduler.pipeline.catalog import Catalog
 from headrace.scheduler.pipeline.crashes import as_request_error
 from headrace.scheduler.pipeline.operation import Operation, Piece
@@ -19,7 +19,6 @@ from headrace.scheduler.policy.needs import INSIDE
 
 Heard = TypeVar("Heard")
 
-_DEADLINE_SLACK_S = 0.05
 _FAR_S = 120.0  # a timer for each request is costly, so the pipeline sweeps up the far deadlines
 
 
@@ -105,13 +104,13 @@ class RequestScope(Generic[Piece]):
 
     def cancel(self) -> None:
         """The client has left. One that leaves at its deadline has timed out."""
-        if self._home.placement.clock.now() > self.outcome.caller.deadline_s - _DEADLINE_SLACK_S:
+        if self._home.placement.clock.now() > self.outcome.caller.deadline_s - DEADLINE_SLACK_S:
             self.expire()
         else:
             self.end(RequestError(Code.CANCELLED, "the request was cancelled"))
 
     def expire(self) -> None:
-        self.end(RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed"))
+        self.end(DeadlinePassed())
 
     def pause(self) -> None:
         self._set_paused(True)

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from prometheus_client.core import Metric
 
@@ -32,6 +33,7 @@ from headrace.scheduler.app.workers.link import (
     Question,
     ReplicaState,
     Response,
+    Subject,
 )
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.specs import ReplicaSpec
@@ -124,7 +126,8 @@ class _Hub:
         """A worker that does not follow in time is replaced by one that starts with the change."""
         await self._fleet.change(replicas, setup.config, lambda: None)
         self._setup = setup
-        for worker in await self._ask_all(self._configuration(replicas), _CHANGE_TIMEOUT_S):
+        _, late = await self._ask_all(self._configuration(replicas), _CHANGE_TIMEOUT_S)
+        for worker in late:
             worker.process.kill()
 
     async def set_keys(self, keys: KeyFile | None) -> None:
@@ -140,20 +143,21 @@ class _Hub:
 
     async def collect(self) -> list[Metric]:
         """A worker that is slow to respond is counted as it last was."""
-        asked = {worker.link.ask("metrics"): worker for worker in self._workers}
-        if asked:
-            await asyncio.wait(asked, timeout=_COLLECT_TIMEOUT_S)
-        for response, worker in asked.items():
-            if not response.cancel() and response.result():
-                worker.families = response.result()
+        responses, _ = await self._ask_all("metrics", _COLLECT_TIMEOUT_S)
+        for worker, families in responses.items():
+            if families:
+                worker.families = families
         return _summed([*self._of_the_dead, *(each for w in self._workers for each in w.families)])
 
-    async def _ask_all(self, subject: Configure | Keys, timeout_s: float) -> list[_Worker]:
-        """Gives those that have not responded in time."""
-        asked = {worker.link.ask(subject): worker for worker in self._workers}
+    async def _ask_all(
+        self, subject: Subject, timeout_s: float
+    ) -> tuple[dict[_Worker, Any], list[_Worker]]:
+        """Gives the responses that came in time, and the workers that were late."""
+        asked = {worker: worker.link.ask(subject) for worker in self._workers}
         if asked:
-            await asyncio.wait(asked, timeout=timeout_s)
-        return [worker for response, worker in asked.items() if response.cancel()]
+            await asyncio.wait(asked.values(), timeout=timeout_s)
+        late = [worker for worker, response in asked.items() if response.cancel()]
+        return {each: asked[each].result() for each in asked if each not in late}, late
 
     async def _keep(self, first: asyncio.Future[bool]) -> None:
         while not self._draining:

@@ -31,12 +31,15 @@ class Keys:
     keys: KeyFile | None
 
 
+Subject = Configure | Keys | Literal["metrics", "reload"]
+
+
 @dataclass(slots=True)
 class Question:
     """Either side may ask. The other sends a Response with the same number once it is done."""
 
     number: int
-    subject: Configure | Keys | Literal["metrics", "reload"]
+    subject: Subject
 
 
 @dataclass(slots=True)
@@ -99,7 +102,7 @@ class Link:
             data = pickle.dumps(message)
             self._writer.write(len(data).to_bytes(4) + data)
 
-    def ask(self, subject: Configure | Keys | Literal["metrics", "reload"]) -> asyncio.Future[Any]:
+    def ask(self, subject: Subject) -> asyncio.Future[Any]:
         """The question is sent at once. Its response is None if the link closes first."""
         number, response = next(self._numbers), asyncio.get_running_loop().create_future()
         self._asked[number] = response

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Self
 
 from headrace.core.config.pools import ClientTls
-from headrace.core.errors import Code, RequestError
+from headrace.core.errors import Code, DeadlinePassed, RequestError
 from headrace.core.names import KEY_VARIABLE
 from headrace.core.requests import TokenRequest
 from headrace.scheduler.transport.grpcio import GrpcioChannel
@@ -33,8 +33,7 @@ class TritonClient:
     async def responses(self, request: bytes, deadline_s: float) -> AsyncGenerator[Message, None]:
         inbox, loop = _Inbox(), asyncio.get_running_loop()
         stream = self._channel.stream(wire.STREAM_INFER, request, deadline_s, inbox)
-        late = RequestError(Code.DEADLINE_EXCEEDED, "the deadline has passed")
-        timer = loop.call_later(deadline_s - time.monotonic(), inbox.ended, late)
+        timer = loop.call_later(deadline_s - time.monotonic(), inbox.ended, DeadlinePassed())
         try:
             while (raw := await inbox.items.get()) is not None:
                 if isinstance(raw, RequestError):

@@ -6,7 +6,14 @@ the code, and is never sent: before 2.68, the server then uses freed memory, and
 
 import re
 
-from headrace.core.errors import Code, InvalidRequest, Overloaded, PromptTooLong, RequestError
+from headrace.core.errors import (
+    Code,
+    DeadlinePassed,
+    InvalidRequest,
+    Overloaded,
+    PromptTooLong,
+    RequestError,
+)
 from headrace.scheduler.policy.retries import Failure, Fault, replica_failed
 from headrace.scheduler.transport.channel import Lost
 from headrace.scheduler.upstreams import wording
@@ -76,7 +83,7 @@ def failure_of(code: Code | None, message: str, sent: bytes) -> Failure:
     if code is Code.UNAVAILABLE or _ABSENT.search(message):
         return broken(RequestError(Code.UNAVAILABLE, "the replica cannot serve this model now"))
     if code is Code.DEADLINE_EXCEEDED:
-        return broken(RequestError(code, "the deadline has passed"))
+        return broken(DeadlinePassed())
     if wording.says_overlong(words):
         return Failure(Fault.REFUSED, PromptTooLong(shown(words)))
     if code in _REFUSING_CODES or (code is None and _TRITON_REFUSES.match(message)):

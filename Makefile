@@ -21,7 +21,7 @@ define install
 	@touch $@
 endef
 
-.PHONY: demo story serve test test-plain fuzz test-alerts test-benchmark lint format repository benchmark constraints clean
+.PHONY: demo story serve test test-plain test-references fuzz test-alerts test-benchmark lint format repository benchmark constraints clean
 
 demo: $(VENV)/.local
 	@$(BIN)/headrace demo
@@ -39,6 +39,10 @@ test: $(VENV)/.dev
 test-plain: .venv-plain/.installed
 	.venv-plain/bin/pytest -n 2 tests/core tests/scheduler --transport nghttp2 $(ARGS)
 	.venv-plain/bin/pytest -n 2 tests/scheduler --transport grpcio $(ARGS)
+
+# Comparisons of real models with transformers and its kin, which are too slow for `test`.
+test-references: $(VENV)/.dev
+	$(BIN)/pytest tests/references $(ARGS)
 
 # Both sides of the nghttp2 transport, for FUZZ_S.
 fuzz: .venv-plain/.installed

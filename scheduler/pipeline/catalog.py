@@ -53,6 +53,10 @@ class Catalog:
         """An intent or the ensemble: a name that exists only in the gateway."""
         return name in self._routed
 
+    def encodes(self, name: str) -> bool:
+        """Whether it is one of our own encoders that OpenAI's clients can call."""
+        return name in self.encoders and name != CLASSIFIER
+
     def takes_text(self, name: str) -> bool:
         if name in self._routed or name in self._llms:
             return True

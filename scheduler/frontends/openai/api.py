@@ -3,26 +3,19 @@
 from typing import Any
 
 from headrace.core.errors import InvalidRequest, quote
-from headrace.core.names import CLASSIFIER
 from headrace.scheduler.frontends.exchange import Endpoint, Exchange, json_event, read_all
-from headrace.scheduler.frontends.openai.requests import (
-    Embedding,
-    read_body,
-    read_chat,
-    read_completion,
-)
-from headrace.scheduler.frontends.openai.responses import EmbeddingsShape, TextShape, described
+from headrace.scheduler.frontends.openai.encoders import EncoderApi
+from headrace.scheduler.frontends.openai.requests import read_chat, read_completion
+from headrace.scheduler.frontends.openai.responses import TextShape, described
 from headrace.scheduler.frontends.service import Service
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.pipeline.catalog import Catalog
 from headrace.scheduler.pipeline.operation import Operation
-from headrace.scheduler.pipeline.operations.encoding import EncodeOperation
 from headrace.scheduler.pipeline.operations.openai import OpenAiOperation
 from headrace.scheduler.pipeline.operations.text import TextOperation
 from headrace.scheduler.pipeline.outcome import Outcome
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.transport import sse
-from headrace.scheduler.upstreams.openai.calls import DONE, EMBEDDINGS
+from headrace.scheduler.upstreams.openai.calls import DONE
 from headrace.scheduler.upstreams.openai.requests import COMPLETIONS, OpenAiRequest
 
 _DONE_EVENT = sse.event(DONE)
@@ -39,7 +32,7 @@ class OpenAiApi:
         return {
             "POST /v1/chat/completions": post,
             "POST /v1/completions": post,
-            "POST /v1/embeddings": post,
+            **EncoderApi(self._service).routes(),
             "GET /v1/models": Endpoint(self._models),
             "GET /v1/models/(?P<name>.+)": Endpoint(self._model),
         }
@@ -47,7 +40,7 @@ class OpenAiApi:
     def _models(self, exchange: Exchange) -> None:
         catalog = self._pipeline.catalog
         names = catalog.names(exchange.caller.grant)
-        usable = [name for name in names if catalog.chats(name) or _embeds(catalog, name)]
+        usable = [name for name in names if catalog.chats(name) or catalog.encodes(name)]
         exchange.reply({"object": "list", "data": list(map(described, usable))})
 
     def _model(self, exchange: Exchange) -> None:
@@ -79,16 +72,10 @@ class _Posted:
     def read(self) -> Operation[Any]:
         pipeline, caller, request = self._pipeline, self._caller, self._request
         name, catalog = request.body["model"], pipeline.catalog
-        self._shape: TextShape | EmbeddingsShape | None = None
+        self._shape: TextShape | None = None
         if catalog.is_openai(name):
             return OpenAiOperation(pipeline, caller, request, caller.size)
         request = self._request = OpenAiRequest(request.path, read_all(request.body, _MAX_VALUES))
-        if request.path == EMBEDDINGS:
-            if not _embeds(catalog, name):
-                raise InvalidRequest(f"{quote(name)} is not an embedder")
-            given = read_body(Embedding, request.body)
-            self._shape = EmbeddingsShape(name, given.encoding_format)
-            return EncodeOperation(caller, name, given.texts)
         if not catalog.chats(name):
             raise InvalidRequest(f"{quote(name)} is not an LLM whose tokenizer the gateway has")
         if request.path == COMPLETIONS:
@@ -108,11 +95,4 @@ class _Posted:
         self._parts += map(self._shape.part, pieces) if self._shape else pieces
 
     def whole(self, outcome: Outcome) -> list[bytes]:
-        if isinstance(self._shape, EmbeddingsShape):
-            assert outcome.usage
-            return self._shape.around(self._parts, outcome.usage)
         return self._parts
-
-
-def _embeds(catalog: Catalog, name: str) -> bool:
-    return name in catalog.encoders and name != CLASSIFIER

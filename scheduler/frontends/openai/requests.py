@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from headrace.core.contracts.encoders import MAX_BATCH_SIZE
 from headrace.core.contracts.text import MAX_WORD_BYTES, MAX_WORDS
 from headrace.core.errors import InvalidRequest, quote
 from headrace.core.requests import Message, Sampling, TextRequest
@@ -14,7 +13,6 @@ Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
 
 _COMPLETION_TOKENS = 16  # OpenAI's default there
-_MAX_EMBEDDED_TEXTS = 32 * MAX_BATCH_SIZE
 _PARAM_CHARS = 80
 _MAX_MISTAKES = 2048
 _IGNORED = {
@@ -86,19 +84,6 @@ class _Chat(_Generation):
 class _Completion(_Generation):
     prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)]
     echo: bool = False
-
-
-class Embedding(_Strict):
-    input: (
-        str
-        | Annotated[list[str], Field(min_length=1, max_length=_MAX_EMBEDDED_TEXTS, fail_fast=True)]
-    )
-    encoding_format: Literal["float", "base64"] = "float"
-
-    @property
-    def texts(self) -> list[str]:
-        texts = [self.input] if isinstance(self.input, str) else self.input
-        return [_not_empty("input", each) for each in texts]
 
 
 def read_chat(body: Json) -> TextRequest:

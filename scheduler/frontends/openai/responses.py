@@ -1,13 +1,10 @@
 """The answers that the gateway writes itself, in OpenAI's shapes."""
 
-import base64
-import struct
 import time
 
-from headrace.core.requests import Finish, TextEvent, Usage
+from headrace.core.requests import Finish, TextEvent
 from headrace.scheduler.frontends.exchange import Json, write_json
 from headrace.scheduler.pipeline.operation import Operation
-from headrace.scheduler.pipeline.operations.encoding import Outputs
 from headrace.scheduler.upstreams.openai.requests import COMPLETIONS, OpenAiRequest
 
 
@@ -59,31 +56,6 @@ class TextShape:
     def _wrapped(self, kind: str, choices: list[Json]) -> Json:
         kind = kind if self._is_chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices}
-
-
-class EmbeddingsShape:
-    """Each batch is written as it comes, since all together may be millions of numbers."""
-
-    def __init__(self, model: str, encoding: str) -> None:
-        self._model = model
-        self._is_packed = encoding == "base64"
-        self._count = 0
-
-    def part(self, outputs: Outputs) -> bytes:
-        values, width = outputs["embedding"].values, outputs["embedding"].shape[1]
-        rows, separator = [], b"," if self._count else b""
-        for start in range(0, len(values), width):
-            row = values[start : start + width]
-            vector = base64.b64encode(struct.pack(f"<{width}f", *row)) if self._is_packed else row
-            rows.append({"object": "embedding", "index": self._count, "embedding": vector})
-            self._count += 1
-        return separator + write_json(rows)[1:-1]
-
-    def around(self, parts: list[bytes], usage: Usage) -> list[bytes]:
-        counts: Json = {"prompt_tokens": usage.input_tokens, "total_tokens": usage.input_tokens}
-        counts |= {"estimated": True} if usage.estimated else {}
-        head = write_json({"object": "list", "model": self._model, "usage": counts})
-        return [head[:-1] + b',"data":[', *parts, b"]}"]
 
 
 def described(name: str) -> Json:

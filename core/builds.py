@@ -7,7 +7,7 @@ from typing import Self
 from headrace.core.checkpoint import read_settings
 from headrace.core.config.schema import Checkpoint
 from headrace.core.errors import SetupError, quote
-from headrace.core.names import check_name
+from headrace.core.names import check_name, flat_name
 from headrace.core.text.codec import TextCodec
 
 MANIFEST = "manifest.json"
@@ -30,7 +30,7 @@ class BuiltText:
         if built is None:
             raise SetupError(f"{version} holds no build of {model}")
         checkpoint = Checkpoint(source=built["source"], revision=built["revision"])
-        folder = version / REPOSITORY / model / "1" / TEXT
+        folder = version / REPOSITORY / flat_name(model) / "1" / TEXT
         return cls(folder, built.get("context_tokens"), checkpoint)
 
     def load(self) -> TextCodec:

@@ -30,9 +30,30 @@ DEFAULT_POLICY: Final = "paced"
 Priority = Literal["realtime", "interactive", "background"]
 PRIORITIES: Final[tuple[Priority, ...]] = get_args(Priority)
 
+_WORD = "[A-Za-z0-9][A-Za-z0-9_.-]*"
+_MODEL_NAME_CHARS = 128
+_ROUTE_WORDS = frozenset({"config", "ready", "stats", "trace", "versions"})
+
 
 def check_name(name: str) -> str:
     """A name becomes a folder, a metric label and part of a command line."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+    if len(name) > 64 or not re.fullmatch(_WORD, name):
         raise ValueError("a name is up to 64 letters, digits and _.- and starts with no symbol")
     return name
+
+
+def check_model_name(name: str) -> str:
+    """The name by which clients call a model, such as `meta-llama/Llama-3.1-8B`."""
+    if len(name) > _MODEL_NAME_CHARS or not re.fullmatch(rf"{_WORD}(/{_WORD})*", name):
+        raise ValueError(
+            f"a name is up to {_MODEL_NAME_CHARS} letters, digits and _.-/ and has no symbol at "
+            "its start or after a slash"
+        )
+    if taken := _ROUTE_WORDS.intersection(name.split("/")[1:]):
+        raise ValueError(f"Triton's HTTP routes would not take /{min(taken)} for part of a name")
+    return name
+
+
+def flat_name(name: str) -> str:
+    """A model's name as a folder, and so inside Triton, which takes no slash."""
+    return name.replace("/", "--")

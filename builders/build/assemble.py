@@ -30,7 +30,7 @@ from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.core.files import checksum, locked, new_folder
 from headrace.core.hub import TEXT_FILES, files_in
-from headrace.core.names import CLASSIFIER
+from headrace.core.names import CLASSIFIER, flat_name
 from headrace.core.text.tokenizer import Tokenizer
 
 Probe = Callable[[BuildPlan, Path], Mapping[str, Measures]]
@@ -84,7 +84,7 @@ class Assembly:
         sources = {name: llm.source for name, llm in plan.llms.items()} | plan.encoders
         self._sources = {name: source for name, source in sources.items() if source}
         self._tokenizers = {
-            name: Tokenizer(self._sources[name].folder).identity
+            flat_name(name): Tokenizer(self._sources[name].folder).identity
             for name in plan.llms.keys() & self._sources.keys()
         }
         self._steps = [step.name for step in plan.steps]
@@ -142,7 +142,7 @@ class Assembly:
 
     def _add_weights(self, repository: Path) -> None:
         for name, source in self._sources.items():
-            folder, llm = repository / name / "1", self._plan.llms.get(name)
+            folder, llm = repository / flat_name(name) / "1", self._plan.llms.get(name)
             if llm:
                 _place(source.folder, TEXT_FILES, folder / TEXT, link=False)
             if llm and llm.compiled:

@@ -23,7 +23,7 @@ from headrace.builders.repository.files import REPOSITORY, WEIGHTS
 from headrace.builders.repository.reading import read_config
 from headrace.core.config.schema import Encoder
 from headrace.core.errors import SetupError
-from headrace.core.names import CLASSIFIER
+from headrace.core.names import CLASSIFIER, flat_name
 
 RunStep = Callable[[str, Step, Source], None]
 """Runs a step unless it is cached, given a name to show and the source that it reads."""
@@ -118,7 +118,7 @@ def _scores(live: Live, plan: BuildPlan, name: str, run: RunStep) -> Values:
 
 
 def _held_encoder(live: LiveVersion) -> Encoder:
-    folder = live.folder / REPOSITORY / live.model
+    folder = live.folder / REPOSITORY / flat_name(live.model)
     parameters = read_config(folder / "config.pbtxt").parameters
     given = {key: parameters[key].string_value for key in ("file", "pooling")}
     return Encoder.model_validate({"source": str(folder / "1" / WEIGHTS), **given})

@@ -11,6 +11,7 @@ from headrace.builders.repository.files import REPOSITORY, WEIGHTS
 from headrace.builders.store import BuiltModel, Manifest
 from headrace.core.config.schema import Checkpoint
 from headrace.core.errors import SetupError
+from headrace.core.names import flat_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class LiveVersion:
 
     def checkpoint(self, cache: Path) -> Source:
         """Its weights. A compiled engine holds none, so those are what it was compiled from."""
-        built, held = self.built, self.folder / REPOSITORY / self.model / "1" / WEIGHTS
+        built, held = self.built, self.folder / REPOSITORY / flat_name(self.model) / "1" / WEIGHTS
         if (built.engine or {}).get("quantization"):
             steps = [cache / each for each in self.manifest.steps if each.startswith("quantize-")]
             only = steps if len(steps) == 1 else []  # a manifest does not say whose each step is

@@ -16,7 +16,7 @@ from headrace.core.config.schema import Checkpoint, Classifier, Config, Encoder,
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import ConfigError
 from headrace.core.files import new_folder
-from headrace.core.names import TOKENIZER_TAG, VERSION_PARAMETER
+from headrace.core.names import TOKENIZER_TAG, VERSION_PARAMETER, flat_name
 from headrace.runtime.settings import (
     EXAMPLES_FILE,
     HEAD_FILE,
@@ -52,7 +52,7 @@ class Built:
     """With every limit settled."""
     engines: Mapping[str, BuiltEngine]
     tokenizers: Mapping[str, str] = field(default_factory=dict)
-    """The identity of each LLM's."""
+    """The identity of each LLM's, by its flat name."""
 
 
 def repository_files(config: Config, pool: str, built: Built | None = None) -> Files:
@@ -97,19 +97,21 @@ class _Writer:
     def llm(self, name: str, llm: Llm) -> None:
         if llm.engine.needs_build and not self._built:
             raise ConfigError(f"models.{name} has to be built first; run `headrace build`")
+        folder = flat_name(name)
         if self._built and name in self._built.engines:
-            path = f"{REPOSITORY}/{name}/1/{ENGINE}"
-            self._add(model_configs.compiled(name, llm, path, self._built.engines[name]))
+            path = f"{REPOSITORY}/{folder}/1/{ENGINE}"
+            self._add(model_configs.compiled(folder, llm, path, self._built.engines[name]))
         elif llm.engine.runtime == "torch":
-            self._add_python(model_configs.llm(name, self._held(llm)), "llm", "LlmModel")
+            self._add_python(model_configs.llm(folder, self._held(llm)), "llm", "LlmModel")
         else:
-            config = model_configs.llm_api(name, self._held(llm))
+            config = model_configs.llm_api(folder, self._held(llm))
             self._add_python(config, "llm_api", "LlmApiModel")
 
     def encoder(self, name: str, encoder: Encoder) -> None:
         held = self._held(encoder)
         if not isinstance(held, Classifier):
-            self._add_python(model_configs.embedder(name, held), "encoders", "EmbedderModel")
+            config = model_configs.embedder(flat_name(name), held)
+            self._add_python(config, "encoders", "EmbedderModel")
             return
         tables: dict[str, Any] = {EXAMPLES_FILE: self._config.examples}
         if held.head:
@@ -121,7 +123,7 @@ class _Writer:
     def router(self, llms: Mapping[str, Llm]) -> None:
         models = {}
         for name, llm in llms.items():
-            text = self._held(llm, f"../../{name}/1/{TEXT}")
+            text = self._held(llm, f"../../{flat_name(name)}/1/{TEXT}")
             models[name] = RoutedLlm(
                 source=text.source,
                 revision=text.revision,
@@ -132,7 +134,8 @@ class _Writer:
         routes = Routes(default_intent=default, intents=self._config.intents, models=models)
         unused = {"intents": {"__all__": {"examples", "priority", "slo"}}}
         tables = {ROUTES_FILE: routes.model_dump(exclude=unused, exclude_defaults=True)}
-        self._add_python(model_configs.router(models), "router", "RouterModel", tables)
+        router = model_configs.router(map(flat_name, models))
+        self._add_python(router, "router", "RouterModel", tables)
         self._add(ensemble := model_configs.ensemble())
         # Triton wants a version folder even here, and git keeps no empty one.
         self.files[f"{ensemble.name}/1/.keep"] = ""

@@ -15,6 +15,7 @@ from headrace.control.local.server import run_triton
 from headrace.core.config.schema import Config
 from headrace.core.contracts.encoders import write_texts
 from headrace.core.errors import RequestError, SetupError
+from headrace.core.names import flat_name
 from headrace.core.requests import TokenRequest
 from headrace.runtime.settings import GPU_SHARE_VARIABLE
 from headrace.scheduler.upstreams.triton import wire
@@ -31,9 +32,9 @@ async def ask_each(address: str, llms: Iterable[str], encoders: Iterable[str]) -
     client = TritonClient(address)
     deadline_s = time.monotonic() + _WARM_UP_TIMEOUT_S
     try:
-        for name in llms:
+        for name in map(flat_name, llms):
             await client.generate(name, TokenRequest([0], max_tokens=1), deadline_s)
-        for name in encoders:
+        for name in map(flat_name, encoders):
             request = wire.new_request(name, [write_texts(["warm-up"])])
             _ = [each async for each in client.responses(request.SerializeToString(), deadline_s)]
     except RequestError as error:
@@ -61,4 +62,4 @@ def probe_repository(plan: BuildPlan, repository: Path) -> dict[str, Measures]:
 async def _measured(address: str, name: str, plan: LlmPlan, cache: Path) -> Measures:
     baseline = Scores.load(cache / plan.reference.name / SCORES)
     longest = (plan.llm.context_tokens or 0) - 1
-    return await served_measures(address, name, baseline.windows, baseline, longest)
+    return await served_measures(address, flat_name(name), baseline.windows, baseline, longest)

@@ -13,6 +13,7 @@ from headrace.control.local.probe import warm_up
 from headrace.control.local.server import run_triton
 from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
+from headrace.core.names import flat_name
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.specs import Membership, ReplicaSpec
 
@@ -72,7 +73,7 @@ class LocalReplica:
         async with run_triton(repository, self.slot.environment) as server:
             await server.ready()
             await warm_up(server.address.grpc, config, pool)
-            memberships = {model: Membership(pool, model) for model in held}
+            memberships = {model: Membership(pool, flat_name(model)) for model in held}
             await self._fleet.add(ReplicaSpec(self.name, server.address, memberships))
             member = self._fleet.replicas[self.name]
             if not self._started.done():

@@ -16,6 +16,7 @@ from headrace.core.config.gateway import GatewaySettings
 from headrace.core.config.hybrid import ControlSettings, Price, Probes
 from headrace.core.config.pools import CHECKPOINT_KEYS, ContextTokens, Pool
 from headrace.core.config.sections import (
+    ModelName,
     Name,
     Objectives,
     Section,
@@ -28,6 +29,7 @@ from headrace.core.names import (
     CLASSIFIER,
     RESERVED_NAMES,
     Priority,
+    flat_name,
 )
 
 NO_SOURCE = "(none)"
@@ -208,9 +210,9 @@ def _holds(pool: str, model: Pooled) -> bool:
 class Config(Section):
     version: Literal[1] = 1
     store: Text | None = None
-    models: dict[Name, Llm] = {}
-    embedders: dict[Name, Embedder] = {}
-    intents: dict[Name, Intent] = {}
+    models: dict[ModelName, Llm] = {}
+    embedders: dict[ModelName, Embedder] = {}
+    intents: dict[ModelName, Intent] = {}
     classifier: Classifier = Classifier()
     gateway: GatewaySettings = GatewaySettings()
     control: ControlSettings = ControlSettings()
@@ -285,10 +287,10 @@ class Config(Section):
         owners = dict.fromkeys(RESERVED_NAMES, "Headrace itself")
         for section in ("models", "embedders", "intents"):
             for name in getattr(self, section):
-                if name in owners:
-                    problem = f"the name is already used by {owners[name]}; choose another"
+                if owner := owners.get(flat_name(name)):
+                    problem = f"the name is already used by {owner}; choose another"
                     raise WrongKey(section, name, problem=problem)
-                owners[name] = f"{section}.{name}"
+                owners[flat_name(name)] = f"{section}.{name}"
         return self
 
     @model_validator(mode="after")

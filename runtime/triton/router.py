@@ -24,6 +24,7 @@ from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import Code, RequestError
 from headrace.core.hub import fetch_text_files
 from headrace.core.intents import IntentTable, Route
+from headrace.core.names import flat_name
 from headrace.core.requests import TextEvent, TokenRequest
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.completion import Completion
@@ -94,7 +95,7 @@ class RouterModel:
 
 def _sampler(model: str, arguments: backend.Arguments) -> Sampler:
     """NVIDIA's backend cannot refuse what it would ignore, so the router does."""
-    path = backend.own_path(f"../../{model}/config.pbtxt", arguments)
+    path = backend.own_path(f"../../{flat_name(model)}/config.pbtxt", arguments)
     return sampler_of(text_format.Parse(path.read_text("utf-8"), model_config_pb2.ModelConfig()))
 
 
@@ -146,7 +147,7 @@ def _call(
     model: str, request_id: str, inputs: list[Tensor], outputs: list[str]
 ) -> Iterator[backend.Response]:
     request = pb_utils.InferenceRequest(
-        model_name=model,
+        model_name=flat_name(model),
         request_id=request_id,
         inputs=backend.to_triton(inputs),
         requested_output_names=outputs,

@@ -19,6 +19,7 @@ from headrace.core.addresses import OpenAiAddress, ReplicaAddress, host_port
 from headrace.core.config.pools import ClientTls
 from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError
+from headrace.core.names import flat_name
 from headrace.core.tasks import Tasks
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.fleet.kubernetes import FAILURES, chart_name, connect, explain
@@ -61,8 +62,8 @@ def configured_services(config: Config) -> dict[tuple[str | None, str], WatchedS
                     raise ConfigError(
                         f"the pools of the Service {key[1]} differ in `openai`, its key or `port`"
                     )
-                own_name = server.model if server else pool.model_name
-                known.memberships[model] = Membership(name, own_name or model)
+                own_name = (server.model or model) if server else pool.model_name
+                known.memberships[model] = Membership(name, own_name or flat_name(model))
     return services
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from headrace.core.addresses import OpenAiAddress, ReplicaAddress
 from headrace.core.config.pools import ClientTls
 from headrace.core.config.schema import Config
-from headrace.core.names import CLASSIFIER
+from headrace.core.names import CLASSIFIER, flat_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +64,7 @@ def configured_replicas(config: Config) -> list[ReplicaSpec]:
             for index, text in enumerate(pool.triton):
                 address = ReplicaAddress.parse(text, pool.restricted_env)
                 name, alias = address.grpc, f"{model}/{pool_name}/{index}"
-                memberships = {model: Membership(pool_name, pool.model_name or model)}
+                memberships = {model: Membership(pool_name, pool.model_name or flat_name(model))}
                 if known := specs.get(name):
                     memberships, alias = {**known.memberships, **memberships}, known.alias
                 specs[name] = ReplicaSpec(name, address, memberships, pool.tls, alias)

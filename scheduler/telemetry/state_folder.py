@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
 
@@ -48,12 +49,12 @@ class StateFolder:
         for path in self.path.glob("barred+*+*"):
             _, model, pool, *_ = path.name.split("+")
             with suppress(FileNotFoundError):
-                found[model, pool] = path.read_text(errors="replace")
+                found[unquote(model), pool] = path.read_text(errors="replace")
         return found
 
     def mark(self, model: str, pool: str, reason: str | None) -> None:
         """With no `reason`, the mark is removed."""
-        path = self.path / f"barred+{model}+{pool}"
+        path = self.path / f"barred+{quote(model, safe='')}+{pool}"
         try:
             if reason is None:
                 path.unlink(missing_ok=True)

@@ -41,7 +41,7 @@ def test_default_config_has_the_names_that_users_rely_on():
         (MODEL + "intents:\n  chat: {model: smal}\n", ":5: intents.chat.model: no LLM is named"),
         (MODEL + "intents:\n  small: {model: small}\n", "already used by models.small"),
         (MODEL + "  small: {source: c/d}\n", ":4: not valid YAML: the key 'small' appears twice"),
-        ("models:\n  ../up: {source: a/b}\n", "a name is up to 64 letters"),
+        ("models:\n  ../up: {source: a/b}\n", "a name is up to 128 letters"),
         ("models:\n  ensemble: {source: a/b}\n", "already used by Headrace itself"),
         ("models: [\n", "not valid YAML"),
         ("", "there is nothing to serve"),

@@ -104,8 +104,9 @@ class Client:
         return [answers[request.id] for request in requests]
 
 
-async def fetch(address, path):
-    async with aiohttp.ClientSession() as session, session.get(f"http://{address}{path}") as reply:
+async def fetch(address, path, **headers):
+    url = f"http://{address}{path}"
+    async with aiohttp.ClientSession() as session, session.get(url, headers=headers) as reply:
         is_json = reply.content_type == "application/json"
         return reply.status, await (reply.json() if is_json else reply.text())
 

@@ -30,10 +30,11 @@ from headrace.scheduler.transport.json_body import load_shallow
 from headrace.scheduler.upstreams.triton.headers import as_parameters
 from headrace.scheduler.upstreams.triton.wire import Message
 
-_MODEL = "/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
+# A name may hold a slash. Of the routes that match a path, the last is taken.
+_MODEL = "/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
 _MANAGING = (
-    "/v2/(?:repository/models/[^/]+/(?:un)?load|(?:system|cuda)sharedmemory/.+|logging"
-    "|(?:models/[^/]+/)?trace/setting)"
+    "/v2/(?:repository/models/.+/(?:un)?load|(?:system|cuda)sharedmemory/.+|logging"
+    "|(?:models/.+/)?trace/setting)"
 )
 _JSON_BYTES = b"inference-header-content-length"
 

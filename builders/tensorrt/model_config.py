@@ -11,15 +11,14 @@ ENGINE_PARAMETER = "gpt_model_path"
 # The backend reads these with no fallback, so they must be there even if empty.
 REQUIRED_PARAMETERS = ("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend")
 
-_OURS_ALONE = ("cache_salt", "return_error", "error")
 _BATCH_REQUESTS = 64  # that Triton hands over at once; the engine does its own batching
 
 
 def declare_engine(name: str, settings: EngineSettings) -> ModelConfig:
     config = declare(
         name,
-        (spec for spec in tokens.INPUTS.values() if spec.name not in _OURS_ALONE),
-        (spec for spec in tokens.OUTPUTS.values() if spec.name not in _OURS_ALONE),
+        (spec for spec in tokens.INPUTS.values() if spec.name not in tokens.OWN_INPUTS),
+        (spec for spec in tokens.OUTPUTS.values() if spec.name not in tokens.OWN_OUTPUTS),
         max_batch_size=_BATCH_REQUESTS,
         streams=True,
     )

@@ -12,7 +12,70 @@ from headrace.core.errors import InvalidRequest
 from headrace.core.requests import TokenRequest, Tokens
 
 _MAX_TOP_K = 1024  # the C++ sampler lowers any more to this
-_ANY_TOP_K = range(1 << 64)
+
+# Settings that a sampler may honour for some values only.
+_ANY_TOP_K = "top_k other than 0"  # a greedy request has 1
+_NO_TOP_K = "top_k of 0"
+_LARGE_TOP_K = f"top_k above {_MAX_TOP_K}"
+# Llama 3.1 has three end tokens. All but one travel as stop sequences, which TensorRT-LLM's
+# min_tokens does not hold back. Where min_tokens is the whole answer, they can be banned instead.
+_HELD_STOPS = "min_tokens with several end tokens"
+_BANNED_STOPS = "min_tokens of the whole answer, with several end tokens"
+_CASES = (_ANY_TOP_K, _NO_TOP_K, _LARGE_TOP_K, _HELD_STOPS, _BANNED_STOPS)
+
+_INPUT_OF = {
+    "min_p": "min_p",
+    "logit_bias": "logit_bias_ids",
+    "guided_decoding": "guided_decoding_guide_type",
+    "resuming": "num_answered_tokens",
+    "logprobs": "return_log_probs",
+    "top_logprobs": "num_top_log_probs",
+    "prompt_logprobs": "return_prompt_log_probs",
+    "adapter": "adapter",
+}
+
+SETTINGS = (
+    *("temperature", "seed", *PENALTIES, "bad_words", "bad_words of several tokens", "min_tokens"),
+    *(*_INPUT_OF, "structural_tag", *_CASES),
+)
+"""All that a sampler may lack. The first word of each is its name in a request.
+
+`temperature` stands for all sampling, and `resuming` for `answered_tokens` where they matter.
+"""
+
+
+def settings_used(request: TokenRequest, *, has_own_seed: bool) -> frozenset[str]:
+    """A model honours the request if its sampler lacks none of these."""
+    sampling, guide = request.sampling, request.guide
+    samples = not sampling.greedy
+    top_k = sampling.top_k if samples else 1
+    holds_stops = request.min_tokens and _stop_tokens(request)
+    counts_answer = guide or sampling.presence_penalty or sampling.frequency_penalty
+    used = {
+        "temperature": samples,
+        "seed": has_own_seed and samples,
+        "repetition_penalty": sampling.repetition_penalty != 1,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "bad_words": request.banned_sequences,
+        "bad_words of several tokens": any(len(each) > 1 for each in request.banned_sequences),
+        "min_tokens": holds_stops or (request.min_tokens and request.end_id is not None),
+        "min_p": sampling.min_p and samples,
+        "logit_bias": sampling.logit_bias,
+        "guided_decoding": guide,
+        "structural_tag": guide and guide.kind == "structural_tag",
+        "resuming": request.answered_tokens and counts_answer,
+        "logprobs": request.logprobs is not None,
+        "top_logprobs": request.logprobs,
+        "prompt_logprobs": request.prompt_logprobs is not None,
+        "adapter": request.adapter,
+        _ANY_TOP_K: top_k,
+        _NO_TOP_K: not top_k,
+        _LARGE_TOP_K: top_k > _MAX_TOP_K,
+        _HELD_STOPS: holds_stops and request.min_tokens < request.max_tokens,
+        _BANNED_STOPS: holds_stops and request.min_tokens >= request.max_tokens,
+    }
+    return frozenset(filter(used.get, used))
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,63 +84,42 @@ class Sampler:
 
     name: str
     lacks: frozenset[str] = frozenset()
-    """Settings by their names in a text request. `temperature` stands for all sampling."""
-    top_ks: range = _ANY_TOP_K
-    """Those that it takes, where a greedy request has 1, and 0 is no limit."""
-    delays_stop_tokens: bool = False
-    """Whether `min_tokens` holds back each stop of one token, and not `end_id` alone."""
+    """Of `SETTINGS`."""
 
     def unhonoured(self, request: TokenRequest, *, has_own_seed: bool) -> list[str]:
         """The names of the settings that `fit` would refuse."""
-        sampling = request.sampling
-        may_end_early = request.end_id is not None or _stop_tokens(request)
-        used = {
-            "temperature": not sampling.greedy,
-            "seed": has_own_seed and not sampling.greedy,
-            "repetition_penalty": sampling.repetition_penalty != 1,
-            "presence_penalty": sampling.presence_penalty != 0,
-            "frequency_penalty": sampling.frequency_penalty != 0,
-            "bad_words": bool(request.banned_sequences),
-            "bad_words of several tokens": any(len(each) > 1 for each in request.banned_sequences),
-            "min_tokens": bool(request.min_tokens and may_end_early),
-        }
-        names = [name for name, is_used in used.items() if is_used and name in self.lacks]
-        if (1 if sampling.greedy else sampling.top_k) not in self.top_ks:
-            names.append("top_k")
-        can_ban_them = request.min_tokens >= request.max_tokens and "bad_words" not in self.lacks
-        if self._would_stop_early(request) and not can_ban_them and "min_tokens" not in names:
-            names.append("min_tokens")
-        return names
+        refused = settings_used(request, has_own_seed=has_own_seed) & self.lacks
+        if not refused:
+            return []
+        names = (each for each in SETTINGS if each in refused)
+        return list(dict.fromkeys(_param(each) if each in _CASES else each for each in names))
 
     def fit(self, request: TokenRequest, *, has_own_seed: bool) -> TokenRequest:
         """The request to send so that all of it is honoured. It raises where there is none."""
-        if self is BUILT_IN:
+        if not self.lacks:
             return request
         if names := self.unhonoured(request, has_own_seed=has_own_seed):
             refusal = InvalidRequest(
                 f"this model would not honour {', '.join(names)} as given: it runs on {self.name}"
             )
-            refusal.param = names[0].partition(" ")[0]
+            refusal.param = _param(names[0])
             raise refusal
         if "seed" in self.lacks:  # a seed that we drew, which the model would take for a client's
             request = replace(request, sampling=replace(request.sampling, seed=0))
-        if self._would_stop_early(request):  # `min_tokens` is the whole answer
+        if request.answered_tokens and "resuming" in self.lacks:  # they make no difference
+            request = replace(request, answered_tokens=0)
+        if request.min_tokens and _HELD_STOPS in self.lacks:
             banned = dict.fromkeys(request.banned_sequences + _stop_tokens(request))
             request = replace(request, banned_sequences=tuple(banned))
         return request
 
-    def _would_stop_early(self, request: TokenRequest) -> bool:
-        """Llama 3.1 has three end tokens, and all but one travel as stop sequences."""
-        return bool(request.min_tokens and not self.delays_stop_tokens and _stop_tokens(request))
 
-
-BUILT_IN = Sampler("the built-in engine", delays_stop_tokens=True)
+BUILT_IN = Sampler("the built-in engine")
 """It honours everything. A model that we do not recognize is taken at its word too."""
 
 LLM_API = Sampler(
     "TensorRT-LLM's C++ sampler",
-    frozenset({"bad_words of several tokens"}),
-    range(_MAX_TOP_K + 1),
+    frozenset({"bad_words of several tokens", _LARGE_TOP_K, _HELD_STOPS}),
 )
 LLM_API_TORCH = Sampler(
     "TensorRT-LLM's PyTorch sampler",
@@ -85,26 +127,35 @@ LLM_API_TORCH = Sampler(
     frozenset({*PENALTIES, "bad_words", "min_tokens", "seed"}),
 )
 
-# These two count the prompt, and the backend has no input that would stop them.
-_ENGINE_LACKS = frozenset({"presence_penalty", "frequency_penalty"})
-_GREEDY_LACKS = frozenset({*PENALTIES, "bad_words", "temperature"})
+# The two penalties count the prompt, and the backend has no input that would stop them.
+_ENGINE_LACKS = {"presence_penalty", "frequency_penalty", "structural_tag", _HELD_STOPS}
+_GREEDY_LACKS = {*_ENGINE_LACKS, *PENALTIES, "bad_words", "temperature", _BANNED_STOPS}
 _ENGINES = {
-    mode: Sampler(f"a TensorRT-LLM engine whose decoding_mode is {mode}", lacks, top_ks)
-    for mode, (lacks, top_ks) in {
-        "top_k_top_p": (_ENGINE_LACKS, range(_MAX_TOP_K + 1)),
-        "top_k": (_ENGINE_LACKS, range(1, _MAX_TOP_K + 1)),
-        "top_p": (_ENGINE_LACKS, range(1)),
-        "beam_search": (_ENGINE_LACKS | {"temperature"}, _ANY_TOP_K),
-        "lookahead": (_GREEDY_LACKS, _ANY_TOP_K),
-        "medusa": (_GREEDY_LACKS, _ANY_TOP_K),
-        "eagle": (_GREEDY_LACKS | {"min_tokens"}, _ANY_TOP_K),
-        "redrafter": (_GREEDY_LACKS | {"min_tokens"}, _ANY_TOP_K),
+    mode: Sampler(f"a TensorRT-LLM engine whose decoding_mode is {mode}", frozenset(lacks))
+    for mode, lacks in {
+        "top_k_top_p": {*_ENGINE_LACKS, _LARGE_TOP_K},
+        "top_k": {*_ENGINE_LACKS, _LARGE_TOP_K, _NO_TOP_K},
+        "top_p": {*_ENGINE_LACKS, _ANY_TOP_K},
+        "beam_search": {*_ENGINE_LACKS, "temperature"},
+        "lookahead": _GREEDY_LACKS,
+        "medusa": _GREEDY_LACKS,
+        "eagle": {*_GREEDY_LACKS, "min_tokens"},
+        "redrafter": {*_GREEDY_LACKS, "min_tokens"},
     }.items()
 }
 
 
 def sampler_of(config: ModelConfig) -> Sampler:
     """Of the model that generates: for an ensemble or a BLS model, pass its engine's config."""
+    sampler = _kind_of(config)
+    inputs = {each.name for each in config.input}
+    missing = {setting for setting, name in _INPUT_OF.items() if name not in inputs}
+    if all(each.name != "output_log_probs" for each in config.output):
+        missing.add("logprobs")
+    return replace(sampler, lacks=sampler.lacks | missing)
+
+
+def _kind_of(config: ModelConfig) -> Sampler:
     parameters = {key: each.string_value for key, each in config.parameters.items()}
     if config.backend == "tensorrtllm" or "gpt_model_path" in parameters:
         return _ENGINES[_decoding_mode(parameters)]
@@ -128,6 +179,10 @@ def _decoding_mode(parameters: dict[str, str]) -> str:
         return "lookahead"  # an engine that was built for it overrides the default
     beams = parameters.get("max_beam_width", "")
     return "beam_search" if beams.isdecimal() and beams not in ("0", "1") else "top_k_top_p"
+
+
+def _param(setting: str) -> str:
+    return setting.partition(" ")[0]
 
 
 def _stop_tokens(request: TokenRequest) -> tuple[Tokens, ...]:

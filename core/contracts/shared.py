@@ -1,10 +1,13 @@
 """The inputs that NVIDIA's `ensemble` and `tensorrt_llm` models have in common."""
 
-from typing import Any
+from typing import Any, cast
 
-from headrace.core.contracts.tensors import Inputs, TensorSpec
+from headrace.core.contracts.tensors import Inputs, TensorSpec, decode_text
+from headrace.core.errors import InvalidRequest
+from headrace.core.requests import Guide, GuideKind
 
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+GUIDE_INPUTS = ("guided_decoding_guide_type", "guided_decoding_guide")
 
 _RETURN_FLAGS = (
     "return_log_probs",
@@ -51,3 +54,11 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 
 def penalties(inputs: Inputs) -> dict[str, float]:
     return {name: value for name in PENALTIES if (value := inputs.one(name)) is not None}
+
+
+def guide(inputs: Inputs) -> Guide | None:
+    """Stock clients send empty strings to mean none."""
+    kind, text = (decode_text(name, inputs.one(name, b"")) for name in GUIDE_INPUTS)
+    if text and not kind:
+        raise InvalidRequest("guided_decoding_guide needs a guided_decoding_guide_type")
+    return Guide(cast(GuideKind, kind), text) if kind else None

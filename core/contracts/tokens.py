@@ -3,10 +3,29 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from headrace.core.contracts import shared
-from headrace.core.contracts.tensors import Inputs, Specs, Tensor, TensorSpec
+from headrace.core.contracts import logprobs, shared
+from headrace.core.contracts.tensors import Inputs, Specs, Tensor, TensorSpec, decode_text
 from headrace.core.errors import InvalidRequest
 from headrace.core.requests import Sampling, TokenRequest, Tokens
+
+OWN_INPUTS = Specs(
+    TensorSpec("return_error", "BOOL"),
+    TensorSpec("cache_salt", "BYTES"),
+    TensorSpec("min_p", "FP32"),
+    TensorSpec("logit_bias_ids", "INT32", (-1,)),
+    TensorSpec("logit_bias_values", "FP32", (-1,)),
+    TensorSpec("num_answered_tokens", "INT32"),
+    TensorSpec("adapter", "BYTES"),
+    *logprobs.OWN_INPUTS,
+)
+"""Those that NVIDIA's model lacks. A model's configuration tells which of them it has."""
+
+OWN_OUTPUTS = Specs(
+    # With `return_error`. A call between models loses an error in mid-stream, so the router asks
+    # for failures as data.
+    TensorSpec("error", "BYTES"),
+    *logprobs.OWN_OUTPUTS,
+)
 
 INPUTS = Specs(
     TensorSpec("input_ids", "INT32", (-1,)),
@@ -21,8 +40,7 @@ INPUTS = Specs(
     *shared.SPECS,
     TensorSpec("len_penalty", "FP32"),
     TensorSpec("embedding_bias", "FP32", (-1,)),
-    TensorSpec("return_error", "BOOL"),
-    TensorSpec("cache_salt", "BYTES"),
+    *OWN_INPUTS.values(),
 )
 
 OUTPUTS = Specs(
@@ -30,9 +48,8 @@ OUTPUTS = Specs(
     TensorSpec("sequence_length", "INT32", (-1,)),
     TensorSpec("num_input_tokens", "INT32"),
     TensorSpec("num_output_tokens", "INT32"),
-    # Ours alone, with `return_error`. A call between models loses an error in mid-stream, so
-    # the router asks for failures as data.
-    TensorSpec("error", "BYTES"),
+    *logprobs.OUTPUTS,
+    *OWN_OUTPUTS.values(),
 )
 
 MAX_SEQUENCES = 1024
@@ -42,7 +59,18 @@ MAX_VALUES = 300_000
 
 TOKEN_OUTPUTS = ("output_ids", "sequence_length")
 
-_NEUTRAL_VALUES = shared.NEUTRAL_VALUES | {"len_penalty": (0.0, 1.0), "embedding_bias": (0.0,)}
+_NEUTRAL_VALUES = {
+    name: values
+    for name, values in shared.NEUTRAL_VALUES.items()
+    if name not in ("return_log_probs", *shared.GUIDE_INPUTS)
+} | {"len_penalty": (0.0, 1.0), "embedding_bias": (0.0,)}
+
+
+def output_names(request: TokenRequest) -> tuple[str, ...]:
+    """The outputs to ask for."""
+    if request.logprobs is None and request.prompt_logprobs is None:
+        return TOKEN_OUTPUTS
+    return (*TOKEN_OUTPUTS, *logprobs.output_names(request))
 
 
 def write_request(request: TokenRequest) -> list[Tensor]:
@@ -66,6 +94,10 @@ def write_settings(request: TokenRequest) -> list[Tensor]:
         scalars["end_id"] = request.end_id
     if request.min_tokens:
         scalars["min_tokens"] = request.min_tokens
+    if request.answered_tokens:
+        scalars["num_answered_tokens"] = request.answered_tokens
+    if request.logprobs is not None or request.prompt_logprobs is not None:
+        scalars |= logprobs.write_request(request)
     tensors = [INPUTS[name].of(value) for name, value in scalars.items()]
     if request.stop_sequences:
         tensors.append(_write_sequences("stop_words_list", request.stop_sequences))
@@ -73,6 +105,15 @@ def write_settings(request: TokenRequest) -> list[Tensor]:
         tensors.append(_write_sequences("bad_words_list", request.banned_sequences))
     if request.cache_salt:
         tensors.append(INPUTS["cache_salt"].of(request.cache_salt.encode()))
+    if request.adapter:
+        tensors.append(INPUTS["adapter"].of(request.adapter.encode()))
+    if request.guide:
+        tensors.append(INPUTS["guided_decoding_guide_type"].of(request.guide.kind.encode()))
+        if request.guide.text:
+            tensors.append(INPUTS["guided_decoding_guide"].of(request.guide.text.encode()))
+    if sampling.logit_bias:
+        ids, biases = zip(*sampling.logit_bias, strict=True)
+        tensors += [INPUTS["logit_bias_ids"].of(*ids), INPUTS["logit_bias_values"].of(*biases)]
     return tensors
 
 
@@ -91,6 +132,10 @@ def read_request(inputs: Inputs) -> TokenRequest:
     inputs.at_least("request_output_len", 1)
     top_k, top_p = inputs.one("runtime_top_k", 0), inputs.one("runtime_top_p", 0.0)
     end_id = inputs.one("end_id", -1)
+    answered_tokens = inputs.at_least("num_answered_tokens", 0) or 0
+    if answered_tokens and answered_tokens >= len(prompt):
+        raise InvalidRequest("num_answered_tokens must be less than the length of input_ids")
+    top_logprobs, top_prompt_logprobs = logprobs.read_request(inputs)
     return TokenRequest(
         prompt=list(prompt),
         max_tokens=inputs.one("request_output_len"),
@@ -100,6 +145,8 @@ def read_request(inputs: Inputs) -> TokenRequest:
             top_k=top_k if top_k or top_p else 1,
             top_p=top_p or 1.0,
             seed=inputs.one("seed", 0),
+            min_p=inputs.one("min_p", 0.0),
+            logit_bias=_read_logit_bias(inputs),
             **shared.penalties(inputs),
         ),
         end_id=end_id if end_id >= 0 else None,
@@ -107,6 +154,11 @@ def read_request(inputs: Inputs) -> TokenRequest:
         banned_sequences=_read_sequences(inputs, "bad_words_list"),
         stream=inputs.one("streaming", False),
         cache_salt=inputs.one("cache_salt", b"").decode("latin-1"),
+        guide=shared.guide(inputs),
+        answered_tokens=answered_tokens,
+        logprobs=top_logprobs,
+        prompt_logprobs=top_prompt_logprobs,
+        adapter=decode_text("adapter", inputs.one("adapter", b"")),
     )
 
 
@@ -132,12 +184,21 @@ def _spelled_out(sampling: Sampling) -> dict[str, float]:
     }
     if sampling.greedy:
         return values | {"runtime_top_k": 1}
+    if sampling.min_p:
+        values["min_p"] = sampling.min_p
     return values | {
         "temperature": sampling.temperature,
         "runtime_top_k": sampling.top_k,
         "runtime_top_p": sampling.top_p,
         "seed": sampling.seed,
     }
+
+
+def _read_logit_bias(inputs: Inputs) -> tuple[tuple[int, float], ...]:
+    ids, biases = inputs.all("logit_bias_ids"), inputs.all("logit_bias_values")
+    if len(ids) != len(biases):
+        raise InvalidRequest("logit_bias_ids and logit_bias_values must be equally long")
+    return tuple(zip(ids, biases, strict=True))
 
 
 def _write_sequences(name: str, sequences: Sequence[Tokens]) -> Tensor:

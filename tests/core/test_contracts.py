@@ -3,7 +3,7 @@ import pytest
 from headrace.core.contracts import tokens
 from headrace.core.contracts.tensors import Inputs, Tensor
 from headrace.core.errors import InvalidRequest
-from headrace.core.requests import Sampling, TokenRequest
+from headrace.core.requests import Guide, Sampling, TokenRequest
 
 
 def read(tensors):
@@ -15,11 +15,18 @@ def test_token_request_survives_the_wire():
         prompt=[1, 2, 3],
         max_tokens=9,
         min_tokens=2,
-        sampling=Sampling(0.5, 40, 0.75, seed=7, presence_penalty=0.25),
+        sampling=Sampling(
+            0.5, 40, 0.75, seed=7, presence_penalty=0.25, min_p=0.5, logit_bias=((3, -2.0),)
+        ),
         end_id=2,
         stop_sequences=((4,), (5, 6)),
         banned_sequences=((7, 8, 9),),
         stream=True,
+        guide=Guide("regex", "a+"),
+        answered_tokens=2,
+        logprobs=0,
+        prompt_logprobs=3,
+        adapter="sql",
     )
     assert read(tokens.write_request(request)) == request
 

@@ -1,0 +1,127 @@
+"""Log probabilities in the token contract. NVIDIA's model has those of the chosen tokens alone.
+
+Each response has those of its own tokens. The first also has the prompt's.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from headrace.core.contracts.tensors import Inputs, Tensor, TensorSpec
+from headrace.core.errors import InvalidRequest
+from headrace.core.requests import MAX_TOP_LOGPROBS, Logprob, TokenRequest
+
+
+class _Names(NamedTuple):
+    flag: str
+    count: str
+    values: str
+    top_ids: str
+    top_values: str
+
+
+_ANSWER = _Names(
+    "return_log_probs", "num_top_log_probs", "output_log_probs", "top_ids", "top_log_probs"
+)
+_PROMPT = _Names(
+    "return_prompt_log_probs",
+    "num_prompt_top_log_probs",
+    "prompt_log_probs",
+    "prompt_top_ids",
+    "prompt_top_log_probs",
+)
+
+OWN_INPUTS = (
+    TensorSpec(_ANSWER.count, "INT32"),
+    TensorSpec(_PROMPT.flag, "BOOL"),
+    TensorSpec(_PROMPT.count, "INT32"),
+)
+OUTPUTS = (TensorSpec(_ANSWER.values, "FP32", (-1, -1)), TensorSpec("cum_log_probs", "FP32", (-1,)))
+OWN_OUTPUTS = (
+    TensorSpec(_ANSWER.top_ids, "INT32", (-1, -1)),
+    TensorSpec(_ANSWER.top_values, "FP32", (-1, -1)),
+    TensorSpec(_PROMPT.values, "FP32", (-1, -1)),
+    TensorSpec(_PROMPT.top_ids, "INT32", (-1, -1)),
+    TensorSpec(_PROMPT.top_values, "FP32", (-1, -1)),
+)
+
+
+def write_request(request: TokenRequest) -> dict[str, int]:
+    scalars: dict[str, int] = {}
+    for names, count in _asked(request):
+        scalars[names.flag] = True
+        if count:
+            scalars[names.count] = count
+    return scalars
+
+
+def output_names(request: TokenRequest) -> list[str]:
+    outputs = []
+    for names, count in _asked(request):
+        outputs += [names.values, names.top_ids, names.top_values] if count else [names.values]
+    return outputs
+
+
+def read_request(inputs: Inputs) -> tuple[int | None, int | None]:
+    """A request's `logprobs` and `prompt_logprobs`."""
+    return _read_count(inputs, _ANSWER), _read_count(inputs, _PROMPT)
+
+
+def write_answer(logprobs: Sequence[Logprob], total: float) -> list[Tensor]:
+    """`total` is of the whole answer so far."""
+    return [*_write(_ANSWER, logprobs), Tensor("cum_log_probs", "FP32", (1, 1), [total])]
+
+
+def write_prompt(logprobs: Sequence[Logprob]) -> list[Tensor]:
+    return _write(_PROMPT, logprobs)
+
+
+def read_answer(outputs: Mapping[str, Tensor]) -> list[Logprob]:
+    """One for each token of this response."""
+    if "sequence_length" not in outputs:
+        return []
+    return _read(_ANSWER, outputs)[: outputs["sequence_length"].values[0]]
+
+
+def read_prompt(outputs: Mapping[str, Tensor]) -> list[Logprob]:
+    """One for each token of the prompt but the first, or none if this response lacks them."""
+    return _read(_PROMPT, outputs)
+
+
+def _asked(request: TokenRequest) -> list[tuple[_Names, int]]:
+    counts = ((_ANSWER, request.logprobs), (_PROMPT, request.prompt_logprobs))
+    return [(names, count) for names, count in counts if count is not None]
+
+
+def _read_count(inputs: Inputs, names: _Names) -> int | None:
+    count: int = inputs.one(names.count, 0)
+    if not 0 <= count <= MAX_TOP_LOGPROBS:
+        raise InvalidRequest(f"{names.count} is {count}; it must be from 0 to {MAX_TOP_LOGPROBS}")
+    if inputs.one(names.flag):
+        return count
+    if count:
+        raise InvalidRequest(f"{names.count} needs {names.flag}")
+    return None
+
+
+def _write(names: _Names, logprobs: Sequence[Logprob]) -> list[Tensor]:
+    values = [each.value for each in logprobs]
+    tensors = [Tensor(names.values, "FP32", (1, 1, len(values)), values)]
+    if top := [pair for each in logprobs for pair in each.top]:
+        shape = (1, len(logprobs), len(logprobs[0].top))
+        tensors.append(Tensor(names.top_ids, "INT32", shape, [token for token, _ in top]))
+        tensors.append(Tensor(names.top_values, "FP32", shape, [value for _, value in top]))
+    return tensors
+
+
+def _read(names: _Names, outputs: Mapping[str, Tensor]) -> list[Logprob]:
+    if names.values not in outputs:
+        return []
+    values = outputs[names.values].values
+    if names.top_ids not in outputs:
+        return [Logprob(value) for value in values]
+    ids, width = outputs[names.top_ids].values, outputs[names.top_ids].shape[-1]
+    top = tuple(zip(ids, outputs[names.top_values].values, strict=True))
+    return [
+        Logprob(value, top[index * width : (index + 1) * width])
+        for index, value in enumerate(values)
+    ]

@@ -4,8 +4,11 @@ Those that are made for every request are not frozen, which would triple the cos
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal, TypedDict, get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict, get_args
+
+from pydantic_core import to_json
 
 from headrace.core.errors import InvalidRequest, quote
 
@@ -21,12 +24,62 @@ MAX_TOP_LOGPROBS = 20
 
 Tokens = tuple[int, ...]
 GuideKind = Literal["json", "json_schema", "regex", "ebnf_grammar", "structural_tag"]
-FinishReason = Literal["stop", "length", "content_filter"]
+FinishReason = Literal["stop", "length", "content_filter", "tool_calls"]
+
+
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+    """JSON."""
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
 
 
 class Message(TypedDict):
+    """In OpenAI's shape, but `content` is always a string."""
+
     role: str
     content: str
+    name: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    tool_call_id: NotRequired[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    """The functions that a model may call."""
+
+    definitions: tuple[dict[str, Any], ...]
+    """In OpenAI's shape: each has a `function`, with `name`, `description` and `parameters`."""
+    choice: Literal["none", "auto", "required"] = "auto"
+    named: str | None = None
+    """The function that must be called, once. Then `choice` is `required`."""
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class ChatOptions:
+    """What a chat template takes beside the messages."""
+
+    tools: Tools | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning: bool | None = None
+    """Whether the model reasons before it answers. None leaves it to the config and the model."""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def chars(self) -> int:
+        definitions = self.tools.definitions if self.tools else ()
+        return len(to_json([definitions, self.variables])) if definitions or self.variables else 0
+
+
+PLAIN_CHAT = ChatOptions()
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,10 +178,28 @@ class TextRequest:
     """A conversation, whose last message is `text`."""
     has_own_seed: bool = False
     """Otherwise we drew the seed, and it is no part of what the client asked."""
+    unset: frozenset[str] = frozenset()
+    """The fields of `sampling`, and `max_tokens` or `min_tokens`, that hold only the API's default.
+
+    The model's generation_config.json may supply those.
+    """
+    prompt_ids: Sequence[int] = ()
+    """The prompt, in place of `text`."""
+    stop_token_ids: Tokens = ()
+    guide: Guide | None = None
+    chat: ChatOptions = PLAIN_CHAT
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     @property
     def chars(self) -> int:
-        return sum(len(each["content"]) for each in self.messages) or len(self.text)
+        if not self.messages:
+            return len(self.text) or CHARS_PER_TOKEN * len(self.prompt_ids)
+        return sum(map(_message_chars, self.messages)) + self.chat.chars
+
+
+def _message_chars(message: Message) -> int:
+    return len(message["content"] if len(message) == 2 else to_json(message))
 
 
 @dataclass(slots=True)
@@ -181,8 +252,36 @@ class Finish:
 
 
 @dataclass(slots=True)
+class CallDelta:
+    """The next piece of a tool call. Only its first piece has an `id` and a `name`."""
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
+
+
+@dataclass(slots=True)
+class ScoredToken:
+    """A token's log probability, as a client is shown it."""
+
+    text: str
+    utf8: bytes
+    logprob: float | None
+    """None for a prompt's first token."""
+    offset: int = 0
+    """Where it starts in the text, in characters."""
+    top: Sequence["ScoredToken"] = ()
+
+
+@dataclass(slots=True)
 class TextEvent:
     """The next piece of an answer. Only the last piece has a `finish`."""
 
     text: str
     finish: Finish | None = None
+    reasoning: str = ""
+    """It comes before `text`, and that before `calls`."""
+    calls: Sequence[CallDelta] = ()
+    """An answer that does not stream has each call whole, in one piece."""
+    logprobs: Sequence[ScoredToken] = ()

@@ -11,6 +11,7 @@ from pathlib import Path
 import tokenizers
 
 from headrace.core.errors import SetupError
+from headrace.core.text.token_bytes import of_byte_level, of_sentencepiece
 
 
 class Tokenizer:
@@ -42,6 +43,8 @@ class Tokenizer:
         self.special_tokens: dict[str, int] = {
             token.content: token_id for token_id, token in added.items() if token.special
         }
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        self._is_byte_level = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}" in self._spelled(" a")
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """`framed` adds the tokens that the model expects around a text, such as BOS."""
@@ -52,9 +55,23 @@ class Tokenizer:
         encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=framed)
         return [encoding.ids for encoding in encodings]
 
-    def decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: list[int], *, with_special: bool = False) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=not with_special)
         return text
+
+    def spelling(self, token: int) -> str:
+        """As the vocabulary has it. It is empty for an id that only the model has."""
+        return self._added.get(token) or self._tokenizer.id_to_token(token) or ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, maybe part of a character. A special one is spelled."""
+        if token in self._added:
+            return self._added[token].encode()
+        read = of_byte_level if self._is_byte_level else of_sentencepiece
+        return read(self.spelling(token))
+
+    def _spelled(self, text: str) -> str:
+        return "".join(map(self.spelling, self.encode(text)))
 
 
 def _identity(spellings: dict[str, int]) -> str:

@@ -23,13 +23,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from random import Random
+from string import ascii_lowercase
 from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -217,32 +220,54 @@ def measure(name: str, folder: Path, size: Size) -> dict[str, Any]:
 
 def write_model(folder: Path, size: Size) -> None:
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**size.shape, tie_word_embeddings=True)
+    config = transformers.LlamaConfig(**size.shape, tie_word_embeddings=True, eos_token_id=0)
     # Or the last token's own embedding would outweigh all that the layers add.
     config.initializer_range = size.shape["hidden_size"] ** -0.5
     with torch.device(DEVICE):
         transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).save_pretrained(folder)
 
 
+def write_tokenizer(folder: Path, size: Size) -> None:
+    """Like Llama 3's, it looks up whole words first. Those of up to four letters fill it."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    short = ("".join(each) for n in range(1, 5) for each in product(ascii_lowercase, repeat=n))
+    words = dict.fromkeys(["that", "with", "this", "from", *short])
+    spellings = [
+        "<end>",
+        *letters,
+        *(f"\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}{word}" for word in words),
+    ]
+    vocabulary = dict(zip(spellings, range(size.shape["vocab_size"]), strict=False))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], ignore_merges=True))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def report(results: dict[str, dict[str, Any]]) -> None:
-    baseline = results["transformers"].get("rps")
+    baseline = results.get("transformers", {}).get("rps")
     print(f"{'':20} requests/s   P99 s   to transformers   with no objective")
-    for name, each in ({"transformers": {}} | dict(reversed(results.items()))).items():
+    for name, each in reversed(results.items()):
         if "failed" in each:
             print(f"{name:20} failed: {each['failed']}")
             continue
         p99 = f"{each['p99_s']:.2f}" if each["rps"] else "-"
         ratio = f"{each['rps'] / baseline:.2f}" if baseline else "-"
         print(f"{name:20} {each['rps']:10.1f} {p99:>7} {ratio:>17} {each['saturated_rps']:19.1f}")
-    print("transformers chose", results["transformers"].get("setting"))
-    if (fp8 := results["FP8"].get("rps")) and (bf16 := results["BF16: and overlap"].get("rps")):
+    if baseline is not None:
+        print("transformers chose", results["transformers"]["setting"])
+    fp8, bf16 = (results.get(name, {}).get("rps") for name in ("FP8", "BF16: and overlap"))
+    if fp8 and bf16:
         print(f"FP8 to BF16: {fp8 / bf16:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a tiny model, to try it on a CPU")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--write-model", type=Path, metavar="FOLDER", help="and measure nothing")
     arguments = parser.parse_args()
     if not ON_GPU:
         if not arguments.small:
@@ -250,6 +275,10 @@ def main() -> None:
         os.environ["TRITON_INTERPRET"] = "1"
     transformers.logging.disable_progress_bar()
     size, end_s, results = SMALL if arguments.small else FULL, time.monotonic() + BUDGET_S, {}
+    if arguments.write_model:
+        write_model(arguments.write_model, size)
+        write_tokenizer(arguments.write_model, size)
+        return
     setting = {name: version(name) for name in ("torch", "triton", "transformers")}
     setting["device"] = torch.cuda.get_device_name() if ON_GPU else f"{platform.machine()} CPU"
     print(setting, flush=True)
@@ -258,8 +287,8 @@ def main() -> None:
 
     with TemporaryDirectory() as folder:
         write_model(Path(folder), size)
-        for index, name in enumerate(CONTENDERS):
-            limit_s = (end_s - time.monotonic()) * min(1, 1.6 / (len(CONTENDERS) - index))
+        for index, name in enumerate(arguments.only):
+            limit_s = (end_s - time.monotonic()) * min(1, 1.6 / (len(arguments.only) - index))
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 pending = pool.apply_async(measure, (name, Path(folder), size))
                 try:

@@ -22,7 +22,7 @@ def running(
     output = subprocess.DEVNULL if port else subprocess.PIPE
     with subprocess.Popen(command, stdout=output, stderr=output if port else None) as process:
         try:
-            while port and not _listens(port):
+            while port and not listens(port):
                 if process.poll() is not None:
                     raise SystemExit(f"{command[0]} ended with status {process.returncode}")
                 time.sleep(0.1)
@@ -31,7 +31,7 @@ def running(
             process.kill()
 
 
-def _listens(port: int) -> bool:
+def listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 

@@ -59,6 +59,9 @@ target_options = together(
         default=True,
         help="Send min_tokens, so that answers are as long as the trace says.",
     ),
+    click.option(
+        "--stream/--no-stream", "streams", default=True, help="Ask for tokens as they are made."
+    ),
     click.option("--timeout-s", type=ABOVE_ZERO, default=600, metavar="S", help="[default: 600]"),
     click.option("--profile", metavar="NAME", help="Allow long prompts their time to prefill."),
 )

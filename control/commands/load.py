@@ -83,16 +83,16 @@ async def open_target(
     timeout_s: float,
     *,
     exact_lengths: bool,
+    streams: bool = True,
 ) -> AsyncIterator[Target]:
     if key_env and not (openai and os.environ.get(key_env)):
         raise ConfigError(f"--key-env goes with --openai, and {key_env} must be set")
     target: Target
     if openai:
-        target = OpenAiTarget(
-            openai, os.environ.get(key_env or ""), model, timeout_s, exact=exact_lengths
-        )
+        key = os.environ.get(key_env or "")
+        target = OpenAiTarget(openai, key, model, timeout_s, exact=exact_lengths, streams=streams)
     else:
-        target = TritonTarget(address, model, timeout_s, exact=exact_lengths)
+        target = TritonTarget(address, model, timeout_s, exact=exact_lengths, streams=streams)
     try:
         yield target
     finally:

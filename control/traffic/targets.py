@@ -1,4 +1,4 @@
-"""The servers that a load test can call. Each streams one answer, and says how long it was."""
+"""The servers that a load test can call. Each gets one answer, and says how long it was."""
 
 import json
 import time
@@ -42,17 +42,20 @@ def prompt_for(request: Request, source: Random) -> str:
 
 
 class TritonTarget:
-    def __init__(self, address: str, model: str, timeout_s: float, *, exact: bool) -> None:
+    def __init__(
+        self, address: str, model: str, timeout_s: float, *, exact: bool, streams: bool = True
+    ) -> None:
         self._client = TritonClient.to_gateway(address)
         self._model = model
         self._timeout_s = timeout_s
         self._exact = exact
+        self._streams = streams
 
     async def ask(self, prompt: str, request: Request, on_text: Callable[[], None]) -> int | None:
         values = {
             "text_input": prompt.encode(),
             "max_tokens": request.output_tokens,
-            "stream": True,
+            "stream": self._streams,
         }
         if self._exact and request.text is None:
             values["min_tokens"] = request.output_tokens
@@ -79,8 +82,16 @@ class TritonTarget:
 
 class OpenAiTarget:
     def __init__(
-        self, url: str, key: str | None, model: str, timeout_s: float, *, exact: bool
+        self,
+        url: str,
+        key: str | None,
+        model: str,
+        timeout_s: float,
+        *,
+        exact: bool,
+        streams: bool = True,
     ) -> None:
+        self._streams = streams
         self._url = f"{url.rstrip('/')}/chat/completions"
         self._model = model
         self._exact = exact
@@ -96,9 +107,9 @@ class OpenAiTarget:
             "messages": [{"role": "user", "content": prompt}],
             "max_tokens": request.output_tokens,
             "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
         }
+        if self._streams:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
         if self._exact and request.text is None:
             body["min_tokens"] = request.output_tokens
         try:
@@ -108,12 +119,22 @@ class OpenAiTarget:
                         f"HTTP {response.status}",
                         (await response.content.read(300)).decode(errors="replace"),
                     )
-                return await _read_events(response, on_text)
+                read = _read_events if self._streams else _read_whole
+                return await read(response, on_text)
         except (aiohttp.ClientError, TimeoutError, ValueError, AttributeError) as error:
             raise Failed(type(error).__name__, str(error)) from None
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _read_whole(response: aiohttp.ClientResponse, on_text: Callable[[], None]) -> int | None:
+    answer: dict[str, Any] = json.loads(await response.read())
+    if not answer.get("choices"):
+        raise Failed("no answer", "the reply has no choices")
+    on_text()
+    tokens: int | None = (answer.get("usage") or {}).get("completion_tokens")
+    return tokens
 
 
 async def _read_events(response: aiohttp.ClientResponse, on_text: Callable[[], None]) -> int | None:

@@ -26,6 +26,8 @@ TOKENIZER_FILES = (
 SETTINGS_FILES = ("config.json", "hf_quant_config.json")
 TEXT_FILES = (*SETTINGS_FILES, *TOKENIZER_FILES)
 LLM_FILES = (*TEXT_FILES, "model*.safetensors", "model.safetensors.index.json")
+ADAPTER_SETTINGS, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_SETTINGS, ADAPTER_WEIGHTS)
 
 
 class OutOfReach(SetupError):
@@ -51,6 +53,12 @@ def fetch_text_files(checkpoint: Checkpoint) -> Path:
 
 def fetch_llm(checkpoint: Checkpoint) -> Path:
     return _fetch(checkpoint, LLM_FILES, required=["config.json", "model*.safetensors"])
+
+
+def fetch_adapter(adapter: Checkpoint) -> Path:
+    """With the tokenizer's settings too, if it was saved with them."""
+    patterns = (*ADAPTER_FILES, "tokenizer_config.json", "chat_template.jinja")
+    return _fetch(adapter, patterns, required=ADAPTER_FILES)
 
 
 def fetch_encoder(encoder: Encoder) -> Path:

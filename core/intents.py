@@ -1,7 +1,7 @@
 """The routing table that the gateway and the repository's router share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headrace.core.config.schema import Intent
 from headrace.core.requests import Message, TextRequest
@@ -17,17 +17,26 @@ class Route:
     model: str
     intent_name: str | None = None
     intent: Intent | None = None
+    adapter: str = ""
+
+    @property
+    def answerer(self) -> str:
+        """As the config names it."""
+        return self.adapter or self.model
 
 
 @dataclass(frozen=True, slots=True)
 class IntentTable:
     intents: Mapping[str, Intent]
     default: str
+    adapter_bases: Mapping[str, str] = field(default_factory=dict)
 
     def route(self, name: str | None) -> Route:
         """No name, or one that only the classifier knows, gives the default intent."""
         known = name if name is not None and name in self.intents else self.default
         intent = self.intents[known]
+        if base := self.adapter_bases.get(intent.model):
+            return Route(base, known, intent, intent.model)
         return Route(intent.model, known, intent)
 
 

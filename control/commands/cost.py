@@ -26,6 +26,7 @@ from headrace.control.reports.rollouts import moment
 from headrace.control.terminal import console, print_json, printable
 from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError, SetupError, suggest
+from headrace.scheduler.telemetry.reports import base_of
 
 _UNITS_S = {"m": 60, "h": 3600, "d": 86400, "w": 604800}
 _PLOTTED_STEPS = 84
@@ -115,7 +116,7 @@ def _unpriced(costs: list[Cost], config: Config) -> list[str]:
     """Pools that did work for nothing, and were not said to be free."""
     found = []
     for each in grouped(costs, ("model", "pool")):
-        price = config.price(each.model, each.pool)
+        price = config.price(base_of(each.model), each.pool)
         is_free = price and not any(price.model_dump(exclude={"gpus"}).values())
         if each.tokens and not each.usd and not is_free:
             found.append(f"{each.model}/{each.pool}")

@@ -1,11 +1,11 @@
 """A period's costs, shared out among those who caused them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from headrace.control.costs.ledger import Ledger
 from headrace.core.config.schema import Config
-from headrace.scheduler.telemetry.reports import UsageRow
+from headrace.scheduler.telemetry.reports import UsageRow, base_of
 
 DIMENSIONS = ("model", "pool", "tenant")
 ALL = "(all)"
@@ -59,7 +59,9 @@ def costs_between(ledger: Ledger, start_s: float, end_s: float) -> list[Cost]:
     """Hours are paid for busy or idle, so they are shared by the period's tokens."""
     costs = [_of_usage(each) for each in ledger.usage(start_s, end_s)]
     for sharers, (gpu_hours, usd) in ledger.held(start_s, end_s).items():
-        users = [each for each in costs if (each.model, each.pool) in sharers and each.tokens]
+        users = [
+            each for each in costs if (base_of(each.model), each.pool) in sharers and each.tokens
+        ]
         if not users:
             costs += (users := [Cost(model, pool, "", "idle") for model, pool in sharers])
         tokens = sum(each.tokens for each in users)
@@ -84,7 +86,7 @@ def grouped(costs: Iterable[Cost], by: Sequence[str]) -> list[Cost]:
 
 def break_evens(costs: Sequence[Cost], config: Config, seconds: float) -> list[BreakEven]:
     """At the vendor's price today, for the period's mix of requests and its mean fleet."""
-    found = []
+    found, costs = [], [replace(each, model=base_of(each.model)) for each in costs]
     for served in grouped((each for each in costs if each.purpose == "served"), ["model"]):
         if served.model not in config.pooled or not (served.requests and served.tokens):
             continue

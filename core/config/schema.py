@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -101,7 +102,12 @@ class Pooled(Checkpoint):
         return given
 
 
+def _as_checkpoint(given: Any) -> Any:
+    return {"source": given} if isinstance(given, str) else given
+
+
 class Llm(Pooled):
+    adapters: dict[ModelName, Annotated[Checkpoint, BeforeValidator(_as_checkpoint)]] = {}
     context_tokens: ContextTokens | None = None
     slo: Objectives | None = None
     engine: EngineSettings = EngineSettings()
@@ -222,6 +228,16 @@ class Config(Section):
         return {**self.models, **self.embedders}
 
     @property
+    def adapter_bases(self) -> dict[str, str]:
+        """The model of each adapter."""
+        return {adapter: name for name, llm in self.models.items() for adapter in llm.adapters}
+
+    def intents_of(self, model: str) -> dict[str, Intent]:
+        """Those that it answers, by itself or with an adapter."""
+        names = {model, *self.models[model].adapters}
+        return {key: each for key, each in self.intents.items() if each.model in names}
+
+    @property
     def examples(self) -> dict[str, list[str]]:
         return {name: intent.examples for name, intent in self.intents.items() if intent.examples}
 
@@ -291,6 +307,12 @@ class Config(Section):
                     problem = f"the name is already used by {owner}; choose another"
                     raise WrongKey(section, name, problem=problem)
                 owners[flat_name(name)] = f"{section}.{name}"
+        for model, llm in self.models.items():
+            for name in llm.adapters:
+                if owner := owners.get(flat_name(name)):
+                    problem = f"the name is already used by {owner}; choose another"
+                    raise WrongKey("models", model, "adapters", name, problem=problem)
+                owners[flat_name(name)] = f"models.{model}.adapters.{name}"
         return self
 
     @model_validator(mode="after")
@@ -315,9 +337,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _references_resolve(self) -> Self:
+        llms = self.models.keys() | self.adapter_bases
         for name, intent in self.intents.items():
-            if intent.model not in self.models:
-                problem = f"no LLM is named {intent.model!r}; {suggest(intent.model, self.models)}"
+            if intent.model not in llms:
+                problem = f"no LLM is named {intent.model!r}; {suggest(intent.model, llms)}"
                 raise WrongKey("intents", name, "model", problem=problem)
         for name, llm in self.models.items():
             own = [key for key, intent in self.intents.items() if intent.model == name]

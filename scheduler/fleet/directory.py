@@ -50,6 +50,8 @@ class Directory:
         self.key_names: set[bytes] = set()
         """Those of the headers in which a client may show a replica's restricted key."""
         self.texts = Texts()
+        self.adapter_offers: dict[tuple[str, str], Needs] = {}
+        """By model and pool: the adapters that one or another of its replicas holds."""
         self._checkpoints: dict[tuple[str, str], Checkpoint | None] = {}
         self.configure(config)
 
@@ -60,6 +62,7 @@ class Directory:
 
     def configure(self, config: Config) -> None:
         self._configured = config.pooled.keys()
+        self._adapters = {name: llm.adapters for name, llm in config.models.items() if llm.adapters}
         self._routed = {*config.intents, ENSEMBLE} if config.intents else set()
         self._foreign: set[tuple[str, str]] = set()
         self._inside: set[tuple[str, str]] = set()
@@ -86,9 +89,11 @@ class Directory:
                 self.key_names |= replica.upstream.key_names
                 self._note_wrong_names(replica)
             for name, pool, model in self._names(replica):
-                self.hosts.setdefault(name, [])
-                self.last_seen.setdefault(name, []).append(model)
-                if replica.up and not replica.draining:
+                is_served = replica.spec.serves(name)
+                if is_served or name in self._configured:
+                    self.hosts.setdefault(name, [])
+                    self.last_seen.setdefault(name, []).append(model)
+                if is_served and replica.up and not replica.draining:
                     pools.setdefault((name, pool), []).append(model)
         self.texts.examine(self.last_seen)
         served = {}
@@ -101,6 +106,7 @@ class Directory:
         for name, models in self.last_seen.items():
             for model in models:
                 model.load.offers |= self.texts.offers_of(name, model)
+        self._offer_adapters()
 
     def absence(self, name: str) -> RequestError:
         """For a client, when a model has no replica to serve it."""
@@ -108,6 +114,18 @@ class Directory:
             message = f"no replica can serve {name} as it is configured; `headrace status` says why"
             return RequestError(Code.UNAVAILABLE, message)
         return RequestError(Code.UNAVAILABLE, f"no replica that holds {name} is up")
+
+    def _offer_adapters(self) -> None:
+        before, self.adapter_offers = self.adapter_offers, {}
+        for name, adapters in self._adapters.items():
+            for model in self.last_seen.get(name, ()):
+                held = filter(model.replica.spec.serves, model.adapters.keys() & adapters.keys())
+                offers = NOTHING.union(*(model.adapters[each] for each in held))
+                model.load.offers |= offers
+                place = (name, model.pool_of(name) or "")
+                self.adapter_offers[place] = self.adapter_offers.get(place, NOTHING) | offers
+        if self.adapter_offers != before:
+            self.texts.on_change()
 
     def _note_wrong_names(self, replica: Replica) -> None:
         models = replica.models

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from headrace.core.adapters import held
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.names import CONTEXT_PARAMETER, LLM_NAMES_PARAMETER, TOKENIZER_TAG
 
@@ -20,6 +21,7 @@ _TUNING_FIELDS = {
     "version_policy",
 }
 _TUNING_PARAMETERS = {
+    held.PARAMETER,  # a request for an adapter goes only to those that hold it
     "batch_scheduler_policy",
     "enable_chunked_context",
     "enable_kv_cache_reuse",
@@ -116,6 +118,15 @@ def stated_context(config: ModelConfig) -> int | None:
     """Our Python models hold no sequence that is longer than their cache."""
     given = (parameter(config, key) for key in (CONTEXT_PARAMETER, "kv_cache_tokens"))
     return min((int(each) for each in given if re.fullmatch("[1-9][0-9]{0,9}", each)), default=None)
+
+
+def stated_adapters(config: ModelConfig) -> dict[str, str]:
+    """The digest of each, by its name. Another's model may have a parameter of the same name."""
+    try:
+        listed = held.read_listing(parameter(config, held.PARAMETER))
+    except ValueError:
+        return {}
+    return {name: each.digest for name, each in listed.items()}
 
 
 def is_tensorrt_llm(config: ModelConfig) -> bool:

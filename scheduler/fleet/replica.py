@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NoReturn, Protocol
 
 from headrace.core.addresses import ReplicaAddress
@@ -87,6 +87,7 @@ class HostedModel:
         self.takes_salt = model_configs.has_input(config, "cache_salt")
         self.takes_stop = model_configs.has_input(config, "stop")
         self.takes_adapters = model_configs.has_input(config, "lora_task_id")
+        self._listed = replica.listed
         self.echoes_prompt = model_configs.echoes_prompt(config)
         self.streams: bool = config.model_transaction_policy.decoupled
         self.batches: bool = config.HasField("dynamic_batching") and config.max_batch_size > 1
@@ -99,6 +100,15 @@ class HostedModel:
         without_ids = needs.OF_TEXT_MODEL if self.text_model else needs.TENSORS
         kind = needs.OF_TOKEN_MODEL if self.engine else without_ids
         return kind.union(*map(needs.version, self.versions))
+
+    @cached_property
+    def adapters(self) -> dict[str, needs.Needs]:
+        """By name, what is offered only by a model that holds that very adapter."""
+        digests = model_configs.stated_adapters(self.config) | dict.fromkeys(self._listed, "")
+        return {
+            name: needs.adapter(name) | needs.weights(f"{name}@{digest}")
+            for name, digest in digests.items()
+        }
 
     @property
     def is_llm(self) -> bool:
@@ -163,6 +173,8 @@ class Replica:
         self.scraped: Scrape | None = None
         self.generation = 0
         """It rises when what it holds has changed, or it has come back up."""
+        self.listed: frozenset[str] = frozenset()
+        """The names that an OpenAI server listed then. Its adapters are among them."""
         self._watch = watch
         self._configs_read_s = -math.inf
         self._watchers = Tasks()
@@ -215,6 +227,7 @@ class Replica:
 
     def adopt(self, configs: dict[str, ModelConfig], versions: dict[str, frozenset[str]]) -> None:
         """It is up, and holds these models."""
+        self.listed = self._listed_now()
         self.models = {
             name: HostedModel(self, name, configs[name], versions[name]) for name in configs
         }
@@ -287,13 +300,18 @@ class Replica:
         self._configs_read_s = time.monotonic()
         known = {name: (model.config, model.versions) for name, model in self.models.items()}
         changed = known != {name: (configs[name], versions[name]) for name in configs}
+        changed = changed or self.listed != self._listed_now()
         if (changed or not self.up) and not self._is_stopped:
             self.adopt(configs, versions)
 
     def _is_current(self, versions: dict[str, frozenset[str]]) -> bool:
         known = {name: model.versions for name, model in self.models.items()}
         recent = time.monotonic() - self._configs_read_s < _CONFIG_PERIOD_S
-        return self.up and recent and versions == known
+        return self.up and recent and versions == known and self.listed == self._listed_now()
+
+    def _listed_now(self) -> frozenset[str]:
+        upstream = self.upstream
+        return frozenset(upstream.listed or () if isinstance(upstream, OpenAiUpstream) else ())
 
 
 def _jittered(period_s: float) -> float:

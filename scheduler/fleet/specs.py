@@ -27,6 +27,11 @@ class ReplicaSpec:
     """For those who may not learn its address, where its name would tell them."""
     models: tuple[str, ...] = ()
     """Others to ask for by name, if it will not list what it holds."""
+    served: frozenset[str] | None = None
+    """The only models and adapters to take from it, where it holds those of another config."""
+
+    def serves(self, name: str) -> bool:
+        return self.served is None or name in self.served
 
     @property
     def named_models(self) -> list[str]:

@@ -21,7 +21,9 @@ class Catalog:
         self._directory = directory
         self._llms = config.models.keys()
         self._pooled = {name: model.is_openai for name, model in config.pooled.items()}
-        self._intents = IntentTable(config.intents, config.default_intent or "")
+        self._bases = config.adapter_bases
+        self._pooled |= {name: self._pooled[base] for name, base in self._bases.items()}
+        self._intents = IntentTable(config.intents, config.default_intent or "", self._bases)
         self._routed = {*config.intents, ENSEMBLE} if config.intents else set()
         self.encoders = {*config.embedders, *([CLASSIFIER] if config.classifies else [])}
         """Our own embedders and classifier, whose contract the gateway checks."""
@@ -32,10 +34,10 @@ class Catalog:
         return self._directory.texts.mixed
 
     def __contains__(self, name: str) -> bool:
-        return name in self._routed or name in self._directory.hosts
+        return name in self._routed or name in self._directory.hosts or name in self._bases
 
     def names(self, grant: Grant | None = None) -> list[str]:
-        known = self._routed | self._directory.hosts.keys()
+        known = self._routed | self._directory.hosts.keys() | self._bases.keys()
         return sorted(name for name in known if grant is None or grant.allows(name))
 
     def require(self, name: str, grant: Grant | None = None) -> None:
@@ -58,7 +60,7 @@ class Catalog:
         return name in self.encoders and name != CLASSIFIER
 
     def takes_text(self, name: str) -> bool:
-        if name in self._routed or name in self._llms:
+        if name in self._routed or name in self._llms or name in self._bases:
             return True
         hosts = self._known_hosts(name)
         if not hosts or name in self.encoders:
@@ -101,8 +103,12 @@ class Catalog:
     def route(self, name: str) -> Route | None:
         """None where it is for the classifier to say."""
         if name not in self._routed:
-            return Route(name)
+            return self.route_model(name)
         return None if name == ENSEMBLE and CLASSIFIER in self.encoders else self.route_intent(name)
+
+    def route_model(self, name: str) -> Route:
+        """For a name that is a model's, or an adapter's."""
+        return Route(self._bases[name], adapter=name) if name in self._bases else Route(name)
 
     def route_intent(self, intent: str | None) -> Route:
         return self._intents.route(intent)
@@ -114,7 +120,8 @@ class Catalog:
 
     def is_ready(self, name: str) -> bool:
         route = self.route(name) or self.route_intent(None)
-        return bool(self._directory.hosts.get(route.model))
+        hosts, wanted = self._directory.hosts.get(route.model, ()), needs.adapter(route.adapter)
+        return any(wanted <= each.load.offers for each in hosts)
 
     @property
     def can_serve(self) -> bool:

@@ -63,6 +63,7 @@ class Operation(Generic[Piece]):
     open_ended_answers = 0
     """How many of its answers have no stated limit, and so are not in `expected_tokens`."""
     intent: str | None = None
+    adapter = ""
     chars = 0
     """The size of what a copy of it would hold."""
     origin: Origin | None = None

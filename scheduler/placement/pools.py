@@ -158,6 +158,11 @@ class Placement:
             return RequestError(Code.PERMISSION_DENIED, message)
         if not any(self.allows(name, each, needs.NOTHING) for each in groups):
             return RequestError(Code.UNAVAILABLE, f"no replica holds {name} now")
+        if (adapter := needs.adapter_in(wanted)) and not any(
+            self.allows(name, each, needs.adapter(adapter)) for each in groups
+        ):
+            message = f"no replica of {name} holds the adapter {adapter}"
+            return RequestError(Code.UNAVAILABLE, message)
         if name in self.splits and any(
             self.allows(name, each, wanted & needs.OF_KINDS) for each in groups
         ):
@@ -173,7 +178,9 @@ class Placement:
         of_text = self._fleet.directory.text_offers
         self._offers = {
             name: {
-                key: _offers(pool) | of_text.get((name, key), needs.NOTHING)
+                key: _offers(pool)
+                | of_text.get((name, key), needs.NOTHING)
+                | self._adapters_in(name, key)
                 for key, pool in model.pools.items()
             }
             for name, model in pooled.items()
@@ -190,6 +197,13 @@ class Placement:
         }
         self._only_choices.clear()
         self.version += 1
+
+    def _adapters_in(self, name: str, pool: str) -> needs.Needs:
+        """A pool of ours has the config's, even while its replicas are being replaced."""
+        llm = self._config.models.get(name)
+        if llm and llm.pools[pool].is_built:
+            return needs.NOTHING.union(*map(needs.adapter, llm.adapters))
+        return self._fleet.directory.adapter_offers.get((name, pool), needs.NOTHING)
 
     def _policy(self, name: str, group: PoolGroup) -> PolicyName:
         """Requests to a vendor are never held: its one address hides many replicas."""

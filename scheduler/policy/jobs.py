@@ -71,6 +71,11 @@ class Job:
         )
 
 
+def prefix_salt(tenant_salt: str, adapter: str) -> str:
+    """Each adapter has cached prefixes of its own. Its weights never change in a replica's life."""
+    return f"{tenant_salt} {adapter}" if adapter else tenant_salt
+
+
 def prefix_hashes(tokens: Sequence[int], salt: str = "") -> list[int]:
     """They are the same in every process. A collision costs a poor placement and no more."""
     if len(tokens) <= BLOCK_TOKENS:

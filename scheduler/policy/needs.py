@@ -46,6 +46,17 @@ def weights(name: str) -> Needs:
     return frozenset({f"weights {name}"})
 
 
+def adapter(name: str) -> Needs:
+    """It holds the LoRA adapter of this name. No name needs nothing."""
+    return frozenset({f"adapter {name}"}) if name else NOTHING
+
+
+def adapter_in(wanted: Needs) -> str:
+    """The name of the adapter that these needs ask for, if any."""
+    named = (each.removeprefix("adapter ") for each in wanted if each.startswith("adapter "))
+    return next(named, "")
+
+
 def other_than(codec: str) -> Needs:
     """For a request that this codec refuses, such as one that is too long for its context."""
     return frozenset({f"other than {codec}"})

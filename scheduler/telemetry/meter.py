@@ -6,7 +6,14 @@ from headrace.core.config.schema import Config
 from headrace.core.requests import Usage
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.pipeline.outcome import Outcome
-from headrace.scheduler.telemetry.reports import Batch, Capacity, LedgerPurpose, UsageRow
+from headrace.scheduler.telemetry.reports import (
+    Batch,
+    Capacity,
+    LedgerPurpose,
+    UsageRow,
+    base_of,
+    ledger_name,
+)
 
 OTHER_TENANTS = "(other)"
 
@@ -44,6 +51,8 @@ class Meter:
         for attempt in reversed(outcome.attempts):
             if pool := attempt.pool:
                 model = attempt.queue.name
+                if outcome.operation and outcome.operation.adapter:
+                    model = ledger_name(model, outcome.operation.adapter)
                 if attempt.served:
                     self.used(model, pool, tenant, purpose, attempt.served, requests)
                     requests = 0
@@ -71,7 +80,7 @@ class Meter:
     def seal(self, now_s: float) -> None:
         """End the batch. If too many are unreported the oldest go, and the ledger shows a gap."""
         for usage in self._usage.values():
-            if price := self.config.price(usage.model, usage.pool):
+            if price := self.config.price(base_of(usage.model), usage.pool):
                 usage.usd = price.of_tokens(usage.input_tokens, usage.output_tokens)
         self._number += 1
         batch = Batch(

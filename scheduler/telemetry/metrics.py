@@ -95,8 +95,9 @@ class Metrics:
         model = operation.model
         if usage := outcome.usage:
             counted = "estimated" if usage.estimated else "exact"
-            self._tokens[model, "input", counted] += usage.input_tokens
-            self._tokens[model, "output", counted] += usage.output_tokens
+            answerer = operation.adapter or model
+            self._tokens[answerer, "input", counted] += usage.input_tokens
+            self._tokens[answerer, "output", counted] += usage.output_tokens
         for attempt in outcome.attempts:
             if attempt.reason in ("retry", "hedge", "resume"):
                 self._retries[model, attempt.reason] += 1

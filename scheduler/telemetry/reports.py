@@ -93,6 +93,15 @@ class UsageRow:
     usd: float = 0
 
 
+def ledger_name(model: str, adapter: str) -> str:
+    """An adapter's usage is paid for by its model's replicas, whatever the config says later."""
+    return f"{model}:{adapter}"
+
+
+def base_of(name_in_ledger: str) -> str:
+    return name_in_ledger.partition(":")[0]
+
+
 @dataclass(slots=True)
 class Capacity:
     """Replicas that are paid for by the hour."""

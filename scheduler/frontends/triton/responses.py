@@ -72,7 +72,7 @@ class TextResponses:
 
     def _head(self, estimated: bool | None, origin: Origin | None, *, final: bool) -> bytes:
         request, route = self._request, self._operation.route
-        names = request.model_name, route.model, route.intent_name
+        names = request.model_name, route.answerer, route.intent_name
         head = _head(*names, self._wanted, estimated, origin, final)
         return head + sized(ID, request_id.encode()) if (request_id := request.id) else head
 
@@ -139,7 +139,7 @@ def _response(
     response.parameters[wire.FINAL_RESPONSE].bool_param = final
     if route and route.intent_name:
         response.parameters["intent"].string_param = route.intent_name
-        response.parameters["routed_model"].string_param = route.model
+        response.parameters["routed_model"].string_param = route.answerer
     wanted = {output.name for output in request.outputs[:]}
     wire.write_outputs(response, (each for each in tensors if not wanted or each.name in wanted))
     return message

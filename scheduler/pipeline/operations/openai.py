@@ -14,6 +14,7 @@ from headrace.scheduler.pipeline.operations.openai_prompts import BLOCK_BYTES, P
 from headrace.scheduler.pipeline.operations.tokenizing import INLINE_CHARS, off_the_loop
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.policy import needs
+from headrace.scheduler.policy.jobs import prefix_salt
 from headrace.scheduler.upstreams.calls import Sink
 from headrace.scheduler.upstreams.openai.calls import EMBEDDINGS, OpenAiCall, Part
 from headrace.scheduler.upstreams.openai.replies import Json
@@ -34,10 +35,13 @@ class OpenAiOperation(Operation[bytes]):
             raise InvalidRequest("'stream_options' must be an object")
         if streams and embeds:
             raise InvalidRequest("'stream' is not supported for embeddings; leave it out")
-        self.model, self.chars = body["model"], size
+        route = pipeline.catalog.route_model(body["model"])
+        self.model, self.adapter, self.chars = route.model, route.adapter, size
         self.job = job = caller.job(
             1 + size // CHARS_PER_TOKEN, needs.OPENAI, streams=bool(streams)
         )
+        if self.adapter:
+            job.needs |= needs.adapter(self.adapter)
         self.expected_tokens = self._charged_tokens = job.prompt_tokens
         if not embeds:
             job.objectives = pipeline.config.objectives(self.model)
@@ -53,7 +57,8 @@ class OpenAiOperation(Operation[bytes]):
     def prepare(self) -> Coroutine[Any, Any, None] | None:
         codec = self._pipeline.catalog.counter(self.model)
         if codec or self.chars > BLOCK_BYTES:
-            work = partial(measure, self._request.body, self.chars, codec, self._caller.salt)
+            salt = prefix_salt(self._caller.salt, self.adapter)
+            work = partial(measure, self._request.body, self.chars, codec, salt)
             if codec and self.chars > INLINE_CHARS:
                 return self._measure_slowly(work)
             self._take(work())
@@ -71,7 +76,8 @@ class OpenAiOperation(Operation[bytes]):
         self._charged_tokens = charged
 
     def start(self, host: HostedModel, sink: Sink) -> Reader[bytes]:
-        body = tenancy.openai_body(self._request.body, self._caller) | {"model": host.name}
+        named = {"model": self.adapter or host.name}
+        body = tenancy.openai_body(self._request.body, self._caller) | named
         call = OpenAiCall(host.openai, self._request.path, body, sink, is_relayed=True)
         return _Relay(call, self._charged_tokens, shows_usage=self._shows_usage)
 

@@ -12,7 +12,7 @@ from headrace.core.text.completion import Completion
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.policy import needs
-from headrace.scheduler.policy.jobs import Size, prefix_hashes
+from headrace.scheduler.policy.jobs import Size, prefix_hashes, prefix_salt
 
 
 class PoolPrompts:
@@ -27,7 +27,7 @@ class PoolPrompts:
         """If no pool that serves can take the request, this raises the first one's refusal."""
         self.completions: dict[TextCodec, Completion] = {}
         self.sizes: dict[str, Size] = {}
-        self.needs = wanted
+        self.needs = wanted = wanted | needs.adapter(route.adapter)
         """With those that keep it from the replicas that cannot take it."""
         placement, model = pipeline.placement, route.model
         split = placement.splits[model]
@@ -40,10 +40,10 @@ class PoolPrompts:
             if placement.allows(model, (pool,), wanted):
                 for codec in in_pool.get((model, pool), ()):
                     by_codec.setdefault(codec, []).append(pool)
-        refusals = []
+        refusals, salt = [], prefix_salt(caller.salt, route.adapter)
         for codec, alike in by_codec.items():
             try:
-                self._add(alike, Completion(codec, request, route.intent), caller.salt)
+                self._add(alike, Completion(codec, request, route.intent), salt)
             except InvalidRequest as refusal:
                 refusals.append(refusal)
                 self.needs |= needs.other_than(codec.name)

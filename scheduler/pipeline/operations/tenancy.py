@@ -65,6 +65,15 @@ def addressed(request: Message, raw: bytes, host: HostedModel, caller: Caller) -
     return raw + bytes(changes.SerializeToString())
 
 
+def naming_adapter(request: Message, adapter: str) -> bytes:
+    """What to put after a request of token ids. Keys allow names, so the name alone may choose."""
+    if any(tensor.name == "adapter" for tensor in request.inputs):
+        raise InvalidRequest("adapter is set by the gateway; give the adapter's name as the model")
+    if not adapter:
+        return b""
+    return bytes(_added_input(request, "adapter", adapter).SerializeToString())
+
+
 def openai_body(body: dict[str, Any], caller: Caller) -> dict[str, Any]:
     if not caller.has_neighbours:
         return body
@@ -94,11 +103,16 @@ def _add_salt(changes: Message, request: Message, host: HostedModel, caller: Cal
         return
     if any(tensor.name == "cache_salt" for tensor in request.inputs):
         raise InvalidRequest("cache_salt is set by the gateway; leave it out")
-    salt = caller.salt.encode()
-    changes.MergeFrom(wire.new_request("", [tokens.INPUTS["cache_salt"].of(salt)]))
+    changes.MergeFrom(_added_input(request, "cache_salt", caller.salt))
+
+
+def _added_input(request: Message, name: str, text: str) -> Message:
+    """Its data is raw only if that of the request's own inputs is."""
+    added = wire.new_request("", [tokens.INPUTS[name].of(text.encode())])
     if not request.raw_input_contents:
-        del changes.raw_input_contents[:]
-        changes.inputs[0].contents.bytes_contents.append(salt)
+        del added.raw_input_contents[:]
+        added.inputs[0].contents.bytes_contents.append(text.encode())
+    return added
 
 
 def _own_adapter(request: Message, caller: Caller) -> dict[tuple[int, int], bytes]:

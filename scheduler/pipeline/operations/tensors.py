@@ -42,7 +42,8 @@ class TensorOperation(Operation[bytes]):
     ) -> None:
         if wire.may_hold(raw, b"shared_memory_region"):
             _refuse_shared_memory(request)
-        self.model = request.model_name
+        route = pipeline.catalog.route_model(request.model_name)
+        self.model, self.adapter = route.model, route.adapter
         self._pipeline = pipeline
         self._caller = caller
         self._request = request
@@ -84,6 +85,8 @@ class TensorOperation(Operation[bytes]):
             self._hosts.append(host)
         request, caller = self._request, self._caller
         sent = tenancy.addressed(request, self._raw, host, caller)
+        if host.adapters and self.model in self._pipeline.config.models:
+            sent += tenancy.naming_adapter(request, self.adapter)
         sent_id = tenancy.request_id(self._id, host, caller)
         own_id = self._id if sent_id != self._id else None
         # Proxies put their own credentials in headers, which an outside server must not see.
@@ -117,6 +120,8 @@ class TensorOperation(Operation[bytes]):
     def _describe(self) -> None:
         """Objectives are for what looks like an LLM's request: one that limits its answer."""
         request, wanted = self._request, self._pipeline.catalog.needs_of_ids(self.model)
+        if self.adapter:
+            wanted |= needs.adapter(self.adapter)
         if version := request.model_version:
             self._pipeline.fleet.hosts(self.model, version)  # it raises if none holds that version
             wanted |= needs.version(version)

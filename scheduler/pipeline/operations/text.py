@@ -24,7 +24,7 @@ from headrace.scheduler.pipeline.operations.text_readers import (
 from headrace.scheduler.pipeline.operations.tokenizing import INLINE_CHARS, off_the_loop
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.policy import needs
-from headrace.scheduler.policy.jobs import Job, prefix_hashes
+from headrace.scheduler.policy.jobs import Job, prefix_hashes, prefix_salt
 from headrace.scheduler.upstreams.calls import Sink
 from headrace.scheduler.upstreams.openai.calls import OpenAiCall
 from headrace.scheduler.upstreams.openai.replies import Json
@@ -38,6 +38,8 @@ _MESSAGE_CHARS = 100  # that take as long as rendering a message does
 class TextOperation(Operation[TextEvent]):
     _prompts: PoolPrompts | None = None
     """Only for a model whose replicas do not all read text alike."""
+    _adapter_weights = needs.NOTHING
+    """Of the last replica that was asked. Another may hold other weights under the same name."""
 
     def __init__(
         self,
@@ -72,6 +74,9 @@ class TextOperation(Operation[TextEvent]):
         reading = self._pipeline.fleet.directory.texts.reading(self.model, host)
         completion, made = self._completion_to_feed(reading.codec)
         asked = _rest_of(completion.token_request, made)
+        if self.adapter:
+            asked = replace(asked, adapter=self.adapter)
+            self._adapter_weights = host.adapters[self.adapter]
         asked = host.sampler.fit(asked, has_own_seed=self._request.has_own_seed)
         if (engine := host.engine) is None:
             return self._start_text_model(host, completion, asked, sink)
@@ -101,10 +106,11 @@ class TextOperation(Operation[TextEvent]):
         return replace(
             job,
             prompt_tokens=len(prompt),
-            prefix=prefix_hashes(prompt, self._caller.salt),
+            prefix=prefix_hashes(prompt, self._salt),
             max_tokens=asked.max_tokens,
             needs=job.needs
             | needs.TOKEN_IDS
+            | self._adapter_weights
             | (self.origin.weights if self.origin else needs.NOTHING),
             sizes=None,
         )
@@ -114,6 +120,10 @@ class TextOperation(Operation[TextEvent]):
 
     def copy_for(self, caller: Caller) -> "TextOperation":
         return TextOperation(self._pipeline, caller, self.route, self._request, self._original)
+
+    @property
+    def _salt(self) -> str:
+        return prefix_salt(self._caller.salt, self.route.adapter)
 
     def _is_long(self) -> bool:
         request = self._request
@@ -139,7 +149,7 @@ class TextOperation(Operation[TextEvent]):
             return Completion(codec, request, route.intent)
         messages = chat_messages(request, route.intent)
         body: Json = {"messages": messages} if messages else {"prompt": request.text}
-        return measure(body, self.chars, pipeline.catalog.counter(route.model), self._caller.salt)
+        return measure(body, self.chars, pipeline.catalog.counter(route.model), self._salt)
 
     def _needs(self) -> needs.Needs:
         """What no vendor can honour must not be sent to one while a pool of ours could answer."""
@@ -158,7 +168,7 @@ class TextOperation(Operation[TextEvent]):
             wanted = prompts.needs if (prompts := self._prompts) else self._needs()
             job = caller.job(len(asked.prompt), wanted, streams=asked.stream)
             job.sizes = prompts.sizes if prompts else None
-            job.max_tokens, job.prefix = asked.max_tokens, prefix_hashes(asked.prompt, caller.salt)
+            job.max_tokens, job.prefix = asked.max_tokens, prefix_hashes(asked.prompt, self._salt)
         else:
             wanted = needs.TEXT if self._pipeline.catalog.is_openai(route.model) else self._needs()
             job = caller.job(prompt.tokens, wanted, streams=request.stream)
@@ -166,6 +176,10 @@ class TextOperation(Operation[TextEvent]):
         job.objectives = self._pipeline.config.objectives(route.model, route.intent)
         if route.intent and route.intent_name:
             job.kind, job.priority = route.intent_name, caller.priority or route.intent.priority
+        if route.adapter:
+            self.adapter = route.adapter
+            job.needs |= needs.adapter(route.adapter)
+            job.kind = route.intent_name or route.adapter
         self.model, self.intent, self.job = route.model, route.intent_name, job
         self.open_ended_answers = int(not limit and job.max_tokens > DEFAULT_MAX_TOKENS)
         self.expected_tokens = job.prompt_tokens + (
@@ -205,7 +219,7 @@ class TextOperation(Operation[TextEvent]):
             asked = as_asked(self._original, request, intent)
         else:
             asked = translated(request, intent)
-        body = tenancy.openai_body(asked.body, self._caller) | {"model": host.name}
+        body = tenancy.openai_body(asked.body, self._caller) | {"model": self.adapter or host.name}
         call = OpenAiCall(host.openai, asked.path, body, sink)
         return OpenAiTextReader(call, request, self.job.prompt_tokens)
 

@@ -3,12 +3,11 @@
 Those that are made for every request are not frozen, which would triple the cost of making them.
 """
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict, get_args
-
-from pydantic_core import to_json
 
 from headrace.core.errors import InvalidRequest, quote
 
@@ -76,7 +75,8 @@ class ChatOptions:
     @property
     def chars(self) -> int:
         definitions = self.tools.definitions if self.tools else ()
-        return len(to_json([definitions, self.variables])) if definitions or self.variables else 0
+        given = [definitions, self.variables]
+        return len(json.dumps(given, ensure_ascii=False)) if any(given) else 0
 
 
 PLAIN_CHAT = ChatOptions()
@@ -199,7 +199,8 @@ class TextRequest:
 
 
 def _message_chars(message: Message) -> int:
-    return len(message["content"] if len(message) == 2 else to_json(message))
+    is_plain = len(message) == 2
+    return len(message["content"] if is_plain else json.dumps(message, ensure_ascii=False))
 
 
 @dataclass(slots=True)
@@ -249,6 +250,8 @@ class Finish:
     input_tokens: int
     output_tokens: int
     estimated: bool = False
+    reasoning_tokens: int = 0
+    """Of `output_tokens`."""
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """Quantizing a checkpoint to FP8 with NVIDIA's ModelOpt."""
 
 import copy
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterable
@@ -14,12 +15,17 @@ import transformers
 
 from headrace.builders.recipes import planned_format
 from headrace.builders.tables import read_texts
-from headrace.core.checkpoint import Architecture
+from headrace.builders.weight_files import held_tensors
+from headrace.core.checkpoint import Architecture, read_settings
 from headrace.core.config.engines import Quantization
+from headrace.core.decoder_settings import text_settings
 from headrace.core.errors import SetupError
-from headrace.core.fp8 import Fp8Format
+from headrace.core.fp8 import TEXT_PREFIXES, Fp8Format
 from headrace.core.hub import TOKENIZER_FILES, files_in
+from headrace.core.rope import Rope, older_spelling
+from headrace.core.tensors import HEAD, check_tensors
 from headrace.core.text.tokenizer import Tokenizer
+from headrace.runtime.engine.weights import Weights
 
 with warnings.catch_warnings(action="ignore"):  # about every optional package that is absent
     import modelopt.torch.export as modelopt_export
@@ -29,7 +35,7 @@ Rows = list[list[int]]
 
 _CALIBRATION_TEXTS = 512
 _CALIBRATION_TOKENS = 512
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 
 
 def quantize(
@@ -61,7 +67,9 @@ def modelopt_config(planned: Fp8Format) -> dict[str, Any]:
     config: dict[str, Any] = copy.deepcopy(base)
     if planned.kv_cache:
         config["quant_cfg"] |= modelopt.FP8_KV_CFG["quant_cfg"]
-    config["quant_cfg"] |= {f"{block}.*_proj.*": {"enable": False} for block in planned.kept}
+    for block in planned.kept:
+        for part in ("weight", "input"):
+            config["quant_cfg"][f"{block}.*.{part}_quantizer"] = {"enable": False}
     return config
 
 
@@ -89,30 +97,87 @@ def _calibration_rows(source: Path, recipe: Quantization, architecture: Architec
 
 
 def _load(source: Path, architecture: Architecture) -> Any:
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    # transformers 4 silently falls back to a base of 10,000 on a config that version 5 saved.
-    config.rope_theta, config.rope_scaling = architecture.rope_base, architecture.rope_settings
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    """Of a multimodal checkpoint, only the text model."""
+    held = held_tensors(source)
+    check_tensors(architecture, held, str(source))
+    whole = read_settings(source / "config.json")
+    settings = text_settings(whole)
+    stated = {
+        key: value
+        for key, value in settings.items()
+        if value is not None or key in whole.get("text_config", whole)
+    }
+    stated |= older_spelling(settings) | {
+        "model_type": architecture.family.model_type,
+        "architectures": [architecture.family.name],
+    }
+    if experts := stated.pop("num_local_experts", None):  # transformers 5 renamed Qwen's key
+        stated["num_experts" if "num_experts" in stated else "num_local_experts"] = experts
+    if HEAD in held and _has_own_head(source):  # which transformers 4 would drop
+        stated["tie_word_embeddings"] = False
+    config = transformers.AutoConfig.for_model(**stated)
+    half = "float16" in (whole.get("dtype"), whole.get("torch_dtype"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
         source,
         config=config,
-        dtype=torch.float16 if config.dtype == torch.float16 else torch.bfloat16,
+        dtype=torch.float16 if half else torch.bfloat16,
         device_map="auto" if torch.cuda.is_available() else None,
+        key_mapping={f"^{re.escape(prefix)}": plain for prefix, plain in TEXT_PREFIXES.items()},
         trust_remote_code=False,
         use_safetensors=True,
     )
+    if (experts := architecture.experts) and experts.names.stacked:
+        for block, names in architecture.blocks.items():
+            for name in names if block.endswith(experts.names.block) else ():
+                stack = model.get_submodule(f"{block}.{name}")
+                model.set_submodule(f"{block}.{name}", _as_linear(stack))
+    return model
+
+
+def _has_own_head(source: Path) -> bool:
+    weights = Weights(source, torch.device("cpu"), torch.float32)
+    return not weights.stored(HEAD).equal(weights.stored(f"{weights.embeddings_module}.weight"))
+
+
+def _as_linear(stack: Any) -> torch.nn.Linear:
+    """ModelOpt passes over experts that are stacked in one tensor, so it is shown one matrix.
+
+    It calibrates on largest values, so one row of those is all that the matrix need be given.
+    """
+    experts, outputs, inputs = stack.weight.shape
+    linear = torch.nn.Linear(inputs, experts * outputs, bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(stack.weight.data.flatten(0, 1), requires_grad=False)
+    results = []
+
+    def before(_: Any, arguments: tuple[Any, ...]) -> Any:
+        results.append(stack(*arguments))
+        return arguments[0].abs().amax(dim=0, keepdim=True)
+
+    def restack(_: Any, state: dict[str, Any], prefix: str, *__: Any) -> None:
+        for name in (f"{prefix}weight", f"{prefix}weight_scale"):
+            if name in state and state[name].numel() > 1:
+                state[name] = state[name].unflatten(0, (experts, outputs))
+
+    linear.register_forward_pre_hook(before)
+    linear.register_forward_hook(lambda *_: results.pop())
+    linear.register_state_dict_post_hook(restack)  # type: ignore[no-untyped-call]
+    return linear
 
 
 def _verify(out: Path, original: Architecture, planned: Fp8Format) -> None:
     """Both as we read the export, and as the transformers inside TensorRT-LLM will."""
     exported = Architecture.read(out)
-    theirs = transformers.AutoConfig.from_pretrained(out, trust_remote_code=False)
-    fp8, layers = exported.fp8, original.layers
+    check_tensors(exported, held_tensors(out), "ModelOpt's export")
+    theirs = transformers.AutoConfig.from_pretrained(out, trust_remote_code=False).to_dict()
+    theirs.pop("rope_parameters", None)
+    fp8, tied = exported.fp8, original.tied_embeddings
+    kept = replace(original, fp8=planned).kept_projections()
     checks = {
-        "the architecture": replace(exported, fp8=None) == original,
-        "the RoPE base": theirs.rope_theta == original.rope_base,
-        "the RoPE scaling": theirs.rope_scaling == original.rope_settings,
+        "the architecture": replace(exported, fp8=None, tied_embeddings=tied) == original,
+        "the RoPE settings": Rope.read(theirs)
+        == Rope.read(text_settings(read_settings(out / "config.json"))),
         "the recipe": fp8 and replace(fp8, kept=planned.kept) == planned,
-        "the kept layers": fp8 and fp8.kept_projections(layers) == planned.kept_projections(layers),
+        "the kept layers": exported.kept_projections() == kept,
     }
     if wrong := [name for name, holds in checks.items() if not holds]:
         raise SetupError(f"ModelOpt's export has changed {wrong[0]}; use nvidia-modelopt 0.37")

@@ -5,27 +5,26 @@ import struct
 from pathlib import Path
 
 from headrace.builders.tables import parsed_json
-from headrace.core.checkpoint import Architecture, read_settings
+from headrace.core.checkpoint import Architecture
 from headrace.core.config.schema import Checkpoint, Encoder
 from headrace.core.errors import SetupError
-from headrace.core.fp8 import BLOCKS, block_names
 from headrace.core.hub import fetch_text_files, file_names
+from headrace.core.tensors import INDEX_FILE, Shapes, check_tensors, plain_name, weight_files
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors itself
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def check_llm_files(llm: Checkpoint) -> None:
     folder = fetch_text_files(llm)
-    shards = sorted(set(read_settings(folder / _INDEX).get("weight_map", {}).values())) or [_SINGLE]
+    shards = weight_files(folder)
     if all((folder / each).exists() for each in shards):
-        held = {tensor for each in shards for tensor in _tensors_in(folder / each)}
-        if missing := [each for each in _needed(Architecture.read(folder)) if each not in held]:
-            raise SetupError(f"{llm.source} lacks the tensor {missing[0]}; save it again, whole")
+        held = held_tensors(folder)
+        if model := Architecture.find(folder, llm.source):
+            check_tensors(model, held, llm.source)
         return
     names = file_names(llm)
-    if _INDEX in names and not (folder / _INDEX).exists():  # it comes with the weights
+    if INDEX_FILE in names and not (folder / INDEX_FILE).exists():  # it comes with the weights
         return
     if missing := [each for each in shards if each not in names]:
         advice = ""
@@ -47,21 +46,19 @@ def check_encoder_files(encoder: Encoder) -> None:
         raise SetupError(f"{encoder.source} has no {encoder.file}; {advice}")
 
 
-def _needed(model: Architecture) -> list[str]:
-    modules = ["model.embed_tokens", "model.norm", *([] if model.tied_embeddings else ["lm_head"])]
-    for block in block_names(model.layers):
-        modules += [f"{block}.{each}" for each in BLOCKS[block.rpartition(".")[2]]]
-    return [f"{each}.weight" for each in modules]
+def held_tensors(folder: Path) -> Shapes:
+    files = [_tensors_in(folder / each) for each in weight_files(folder)]
+    return {name: shape for file in files for name, shape in file.items()}
 
 
-def _tensors_in(path: Path) -> list[str]:
+def _tensors_in(path: Path) -> Shapes:
     """A file is the length of its header, the header in JSON, and the tensors' bytes."""
     try:
         (length,) = struct.unpack_from("<Q", _start_of(path))
         header = parsed_json(_start_of(path, 8 + min(length, _MAX_HEADER_BYTES))[8:].decode())
         ends = {key: each["data_offsets"][1] for key, each in header.items() if key[:2] != "__"}
         if path.stat().st_size == 8 + length + max(ends.values()):
-            return list(ends)
+            return {plain_name(key): tuple(header[key]["shape"]) for key in ends}
     except (struct.error, ValueError, LookupError, TypeError, AttributeError):
         pass
     raise SetupError(f"{path} is cut short, or is not a safetensors file; copy it again")

@@ -1,14 +1,27 @@
 """What a checkpoint's JSON files say about the model, read without any model library."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from headrace.core.errors import SetupError
-from headrace.core.fp8 import Fp8Format, read_format
+from pydantic import ValidationError
 
-_FAMILIES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+from headrace.core.decoder_settings import (
+    ACTIVATIONS,
+    Activation,
+    DecoderSettings,
+    stated_context_tokens,
+    text_settings,
+)
+from headrace.core.errors import SetupError
+from headrace.core.families import ExpertNames, Family, architecture_name, family_of
+from headrace.core.fp8 import Fp8Format, read_format
+from headrace.core.rope import FULL, ROPE_TYPES, SLIDING, Rope
+
+
+class UnknownModel(SetupError):
+    """The model may be sound, but it has something that the built-in engine does not compute."""
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -25,18 +38,22 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context_tokens: int
+class Experts:
+    names: ExpertNames
+    count: int
+    chosen: int
+    """How many of them each token goes through."""
+    size: int
+    normalizes: bool
+    """Whether the shares of a token's chosen experts are scaled to add up to 1."""
+    layers: frozenset[int]
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    """A decoder that Headrace can build and run."""
+    """A decoder that the built-in engine can run, and so the builders can quantize and score."""
 
-    family: str
+    family: Family = field(repr=False)
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -46,103 +63,206 @@ class Architecture:
     head_size: int
     context_tokens: int
     norm_epsilon: float
-    rope_base: float
-    rope_scaling: Llama3Scaling | None
+    activation: Activation
+    attention_bias: bool
+    mlp_bias: bool
+    ropes: tuple[Rope, ...]
+    windows: tuple[int | None, ...]
+    """For each layer, how many tokens one attends to, counting itself. None is all."""
+    experts: Experts | None
+    attention_scale: float
+    embedding_scale: float
+    residual_scale: float
+    logit_divisor: float
+    logit_cap: float | None
     tied_embeddings: bool
+    """A head in the checkpoint counts even so."""
     fp8: Fp8Format | None
 
-    @property
-    def normalizes_heads(self) -> bool:
-        return self.family == "Qwen3ForCausalLM"
+    @classmethod
+    def read(cls, folder: Path, source: str | None = None) -> Self:
+        """Read config.json, or refuse a model that the engine would compute wrongly."""
+        source = source or str(folder)
+        whole = read_model_settings(folder, source)
+        if (family := family_of(whole)) is None:
+            raise _unknown(source, f"the architecture {architecture_name(whole)}")
+        try:
+            model = cls._from_settings(whole, family, source)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = f"{first['loc'][0]}: " if first["loc"] else ""
+            reason = first["msg"].removeprefix("Value error, ")
+            raise SetupError(f"config.json of {source}: {key}{reason}") from None
+        except ValueError as error:
+            raise SetupError(f"config.json of {source}: {error}") from None
+        return replace(model, fp8=read_fp8(folder, source))
+
+    @classmethod
+    def find(cls, folder: Path, source: str | None = None) -> Self | None:
+        """None for a model that only TensorRT-LLM may know."""
+        try:
+            return cls.read(folder, source)
+        except UnknownModel:
+            return None
 
     @property
-    def rope_settings(self) -> dict[str, Any] | None:
-        """The scaling, as transformers 4 and TensorRT-LLM spell it."""
-        if (scaling := self.rope_scaling) is None:
-            return None
+    def short_tokens(self) -> int | None:
+        return self.ropes[0].short_tokens
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    def mlp_block(self, layer: int) -> str:
+        kind = self.experts.names.block if self.experts and self.has_experts(layer) else "mlp"
+        return f"model.layers.{layer}.{kind}"
+
+    @property
+    def blocks(self) -> dict[str, tuple[str, ...]]:
+        """Each layer's two halves by name, and the projections in each that can be FP8.
+
+        Runtimes quantize a block whole or not at all. A mixture's router is never quantized.
+        """
+        attention = (*self.family.qkv, "o_proj")
+        dense = mixture = (*self.family.gate_up, "down_proj")
+        if experts := self.experts:
+            parts = (*experts.names.gate_up, experts.names.down)
+            numbers = range(1 if experts.names.stacked else experts.count)
+            mixture = tuple(part.format(number) for number in numbers for part in parts)
+        blocks = {}
+        for layer in range(self.layers):
+            blocks[f"model.layers.{layer}.self_attn"] = attention
+            blocks[self.mlp_block(layer)] = mixture if self.has_experts(layer) else dense
+        return blocks
+
+    def kept_projections(self) -> dict[str, list[bool]]:
+        """For each block by name, which of its projections are not FP8."""
         return {
-            "rope_type": "llama3",
-            "factor": scaling.factor,
-            "low_freq_factor": scaling.low_freq_factor,
-            "high_freq_factor": scaling.high_freq_factor,
-            "original_max_position_embeddings": scaling.original_context_tokens,
+            block: [self.fp8 is None or self.fp8.keeps(f"{block}.{name}") for name in names]
+            for block, names in self.blocks.items()
         }
+
+    def block_parameters(self, block: str) -> int:
+        *_, layer, kind = block.split(".")
+        if kind == "self_attn":
+            return 2 * self.hidden_size * self.head_size * (self.heads + self.kv_heads)
+        if self.experts and self.has_experts(int(layer)):
+            return self.experts.count * self.hidden_size * (3 * self.experts.size + 1)
+        return 3 * self.hidden_size * self.mlp_size
 
     def require_readable_weights(self) -> None:
         if self.fp8 and self.fp8.scaling == "per-block":
             raise SetupError("only the runtime tensorrt-llm-api takes FP8 with scales per block")
 
-    def block_parameters(self, block: str) -> int:
-        if block.endswith("mlp"):
-            return 3 * self.hidden_size * self.mlp_size
-        return 2 * self.hidden_size * self.head_size * (self.heads + self.kv_heads)
-
     @classmethod
-    def read(cls, folder: Path, source: str | None = None) -> Self:
-        """Read config.json, or refuse a model that the engine would compute wrongly."""
-        settings = read_settings(folder / "config.json")
-        source = source or str(folder)
-        if feature := _unsupported_feature(settings):
-            raise SetupError(
-                f"{source} has {feature}, which Headrace cannot build or run; it takes Llama, "
-                "Qwen2 and Qwen3. Serve this model from an `openai` or a `triton` pool instead"
-            )
-        fp8 = read_format(settings, read_settings(folder / "hf_quant_config.json"), source)
-        try:
-            return cls._from_settings(settings, fp8)
-        except KeyError as missing:
-            raise SetupError(f"config.json of {source} lacks {missing}") from None
+    def _from_settings(cls, whole: dict[str, Any], family: Family, source: str) -> Self:
+        text = text_settings(whole)
+        given = DecoderSettings.model_validate({key: text[key] for key in family.defaults})
+        if feature := _unknown_setting(text, given):
+            raise _unknown(source, feature)
+        types = given.attention_types
+        ropes = {each: Rope.read(text, each) for each in set(types)}
+        for rope in ropes.values():
+            if feature := _unknown_rope(rope, family, len(set(ropes.values()))):
+                raise _unknown(source, feature)
+            rope.check_head_size(given.head_size)
 
-    @classmethod
-    def _from_settings(cls, settings: dict[str, Any], fp8: Fp8Format | None) -> Self:
-        heads = settings["num_attention_heads"]
-        rope = _rope(settings)
-        scaling = None
-        if _rope_type(rope) == "llama3":
-            scaling = Llama3Scaling(
-                rope["factor"],
-                rope["low_freq_factor"],
-                rope["high_freq_factor"],
-                rope["original_max_position_embeddings"],
-            )
+        context_tokens = stated_context_tokens(whole) or given.max_position_embeddings
+        window = given.sliding_window
+        if window and window >= context_tokens:
+            window = None
+        embedding_scale = given.hidden_size**0.5 if family.scales_embeddings else 1.0
         return cls(
-            family=_family(settings),
-            vocab_size=settings["vocab_size"],
-            hidden_size=settings["hidden_size"],
-            mlp_size=settings["intermediate_size"],
-            layers=settings["num_hidden_layers"],
-            heads=heads,
-            kv_heads=settings.get("num_key_value_heads") or heads,
-            head_size=settings.get("head_dim") or settings["hidden_size"] // heads,
-            context_tokens=settings["max_position_embeddings"],
-            norm_epsilon=settings.get("rms_norm_eps", 1e-6),
-            rope_base=rope.get("rope_theta") or settings.get("rope_theta", 10_000.0),
-            rope_scaling=scaling,
-            tied_embeddings=settings.get("tie_word_embeddings", False),
-            fp8=fp8,
+            family=family,
+            vocab_size=given.vocab_size,
+            hidden_size=given.hidden_size,
+            mlp_size=given.intermediate_size,
+            layers=given.num_hidden_layers,
+            heads=given.num_attention_heads,
+            kv_heads=given.kv_heads,
+            head_size=given.head_size,
+            context_tokens=context_tokens,
+            norm_epsilon=given.rms_norm_eps,
+            activation=ACTIVATIONS[given.activation],
+            attention_bias=bool(given.attention_bias),
+            mlp_bias=bool(given.mlp_bias),
+            ropes=tuple(ropes[each] for each in types),
+            windows=tuple(window if each == SLIDING else None for each in types),
+            experts=_experts(family, given),
+            attention_scale=given.attention_scale,
+            embedding_scale=embedding_scale * given.embedding_multiplier,
+            residual_scale=given.residual_multiplier,
+            logit_divisor=given.logits_scaling,
+            logit_cap=given.final_logit_softcapping,
+            tied_embeddings=bool(given.tie_word_embeddings),
+            fp8=None,
         )
 
 
-def _family(settings: dict[str, Any]) -> str:
-    return str((settings.get("architectures") or ["none in config.json"])[0])
+def read_model_settings(folder: Path, source: str) -> dict[str, Any]:
+    """config.json, unless transformers would load other weights here than any runtime does."""
+    if (folder / "adapter_config.json").exists():
+        raise SetupError(
+            f"{source} has an adapter (adapter_config.json), which would be left out; give the "
+            "base model alone as `source` and this under `adapters`, or merge the two with PEFT"
+        )
+    settings = read_settings(folder / "config.json")
+    if settings.get("transformers_weights"):
+        raise SetupError(
+            f"config.json of {source} names its weights in transformers_weights; save the model "
+            "again without that, as model.safetensors"
+        )
+    return settings
 
 
-def _rope(settings: dict[str, Any]) -> dict[str, Any]:
-    # transformers 5 writes rope_parameters, which holds the base too.
-    return settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+def read_fp8(folder: Path, source: str) -> Fp8Format | None:
+    settings = read_settings(folder / "config.json")
+    modelopt = read_settings(folder / "hf_quant_config.json")
+    try:
+        return read_format(settings, modelopt, source)
+    except (AttributeError, TypeError):
+        raise SetupError(f"the quantization_config of {source} is malformed") from None
 
 
-def _rope_type(rope: dict[str, Any]) -> str:
-    return str(rope.get("rope_type") or rope.get("type") or "default")
+def _experts(family: Family, given: DecoderSettings) -> Experts | None:
+    if family.experts is None or not given.expert_layers:
+        return None
+    return Experts(
+        family.experts,
+        given.expert_count,
+        given.num_experts_per_tok,
+        given.moe_intermediate_size or given.intermediate_size,
+        given.norm_topk_prob,
+        given.expert_layers,
+    )
 
 
-def _unsupported_feature(settings: dict[str, Any]) -> str | None:
-    if _family(settings) not in _FAMILIES:
-        return f"the architecture {_family(settings)}"
-    if (rope_type := _rope_type(_rope(settings))) not in ("default", "llama3"):
-        return f"{rope_type} RoPE scaling"
-    if (activation := settings.get("hidden_act", "silu")) != "silu":
-        return f"the activation {activation}"
-    if settings.get("use_sliding_window"):
-        return "sliding-window attention"
+def _unknown_setting(text: dict[str, Any], given: DecoderSettings) -> str | None:
+    if given.activation not in ACTIVATIONS:
+        return f"the activation {given.activation}"
+    if others := set(given.attention_types) - {FULL, SLIDING}:
+        return f"layers of the type {min(others)}"
+    if given.use_bidirectional_attention:
+        return "use_bidirectional_attention"
+    if text.get("is_causal") is False:
+        return "is_causal set to false"
+    if given.attn_logit_softcapping:  # vLLM applies it, and transformers does not
+        return "attn_logit_softcapping"
+    return "per_layer_config" if text.get("per_layer_config") else None
+
+
+def _unknown_rope(rope: Rope, family: Family, kinds: int) -> str | None:
+    if rope.rope_type not in ROPE_TYPES:
+        return f"{rope.rope_type} RoPE scaling"
+    if rope.rope_type == "longrope" and kinds > 1:
+        return "longrope RoPE scaling in only some layers"
+    if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in family.defaults:
+        return "partial_rotary_factor"
     return None
+
+
+def _unknown(source: str, feature: str) -> UnknownModel:
+    return UnknownModel(
+        f"{source} has {feature}, which the built-in engine, the quantizer and the quality gate "
+        "do not compute. Serve it unquantized with the runtime tensorrt-llm-api, or from an "
+        "`openai` or a `triton` pool"
+    )

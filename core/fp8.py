@@ -3,17 +3,19 @@
 import fnmatch
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 from headrace.core.errors import SetupError
 
 Scaling = Literal["per-channel", "per-tensor", "per-block"]
 
-BLOCKS = {
-    "self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"),
-    "mlp": ("gate_proj", "up_proj", "down_proj"),
+TEXT_PREFIXES = {
+    "language_model.model.": "model.",
+    "model.language_model.": "model.",
+    "language_model.lm_head": "lm_head",
 }
-"""A layer's two halves, and their projections. Runtimes quantize a block whole or not at all."""
+"""How names begin in a multimodal checkpoint, and in one of text alone."""
 
 MODELOPT_ALGORITHMS: dict[Scaling, str] = {
     "per-channel": "FP8_PER_CHANNEL_PER_TOKEN",
@@ -31,23 +33,22 @@ class Fp8Format:
     """Patterns for the modules that stay in 16 bits."""
 
     def keeps(self, module: str) -> bool:
-        return any(
-            re.match(pattern[3:], module)
-            if pattern.startswith("re:")
-            else fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(module, f"{pattern}.*")
-            for pattern in self.kept
-        )
-
-    def kept_projections(self, layers: int) -> dict[str, list[bool]]:
-        """For each block by name, which of its projections stay in 16 bits."""
-        return {
-            block: [self.keeps(f"{block}.{name}") for name in BLOCKS[block.rpartition(".")[2]]]
-            for block in block_names(layers)
-        }
+        """By its name in a checkpoint of text alone."""
+        names = [module] + [
+            prefix + module.removeprefix(plain)
+            for prefix, plain in TEXT_PREFIXES.items()
+            if module.startswith(plain)
+        ]
+        return any(each.match(name) for each in _compiled(self.kept) for name in names)
 
 
-def block_names(layers: int) -> list[str]:
-    return [f"model.layers.{index}.{kind}" for index in range(layers) for kind in BLOCKS]
+@cache
+def _compiled(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
+    """Shell patterns become one expression, since a large mixture has 20,000 modules."""
+    shell = [each for each in patterns if not each.startswith("re:")]
+    joined = "|".join(fnmatch.translate(each + end) for each in shell for end in ("", ".*"))
+    expressions = [each.removeprefix("re:") for each in patterns if each.startswith("re:")]
+    return [re.compile(each) for each in (*expressions, joined) if each]
 
 
 def read_format(config: dict[str, Any], modelopt: dict[str, Any], source: str) -> Fp8Format | None:
@@ -74,9 +75,9 @@ def read_format(config: dict[str, Any], modelopt: dict[str, Any], source: str) -
 def _modelopt(settings: dict[str, Any]) -> Fp8Format | None:
     for scaling, algorithm in MODELOPT_ALGORITHMS.items():
         if settings.get("quant_algo") == algorithm:
-            cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
+            fp8_cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
             kept = settings.get("exclude_modules") or settings.get("ignore") or ()
-            return Fp8Format("modelopt", scaling, bool(cache), tuple(kept))
+            return Fp8Format("modelopt", scaling, bool(fp8_cache), tuple(kept))
     return None
 
 
@@ -95,5 +96,5 @@ def _compressed_tensors(settings: dict[str, Any]) -> Fp8Format | None:
     scheme = (weights.get("strategy"), inputs.get("strategy"), bool(inputs.get("dynamic")))
     if scheme not in schemes:
         return None
-    cache, kept = settings.get("kv_cache_scheme"), settings.get("ignore") or ()
-    return Fp8Format("compressed-tensors", schemes[scheme], bool(cache), tuple(kept))
+    fp8_cache, kept = settings.get("kv_cache_scheme"), settings.get("ignore") or ()
+    return Fp8Format("compressed-tensors", schemes[scheme], bool(fp8_cache), tuple(kept))

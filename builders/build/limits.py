@@ -7,7 +7,6 @@ from headrace.builders.tensorrt.engine import DRAFT_TOKENS, TOKENS_PER_BLOCK
 from headrace.core.checkpoint import Architecture
 from headrace.core.config.schema import Intent, Llm
 from headrace.core.errors import ConfigError, HeadraceError
-from headrace.core.fp8 import block_names
 
 _USABLE_SHARE = 0.9
 _RUNTIME_BYTES = 2e9  # on each GPU, for CUDA's context and a step's own tensors
@@ -26,9 +25,8 @@ def about(model: str) -> Iterator[None]:
 def weight_bytes(model: Architecture) -> int:
     """An engine holds its head apart from its embeddings, even where they are tied."""
     total = 2 * 2 * model.vocab_size * model.hidden_size
-    kept = model.fp8.kept_projections(model.layers) if model.fp8 else {}
-    for block in block_names(model.layers):
-        total += model.block_parameters(block) * (2 if any(kept.get(block, [True])) else 1)
+    for block, kept in model.kept_projections().items():
+        total += model.block_parameters(block) * (2 if any(kept) else 1)
     return total
 
 

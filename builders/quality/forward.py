@@ -18,10 +18,9 @@ from headrace.core.checkpoint import Architecture
 from headrace.runtime.engine import rotary
 from headrace.runtime.engine.fp8 import FP8
 from headrace.runtime.engine.loading import open_weights
-from headrace.runtime.engine.model import Attention, Head, Mlp, PlainContext, load_block
+from headrace.runtime.engine.model import Block, Embeddings, Head, PlainContext, load_block
 from headrace.runtime.engine.weights import Weights
 
-Block = Attention | Mlp
 States = list[Tensor]
 
 _GROUP_TOKENS = 4096
@@ -32,21 +31,34 @@ _SCALED_SQUARE = 128
 class _Group(PlainContext):
     """Whole windows that are computed together, less each one's last token."""
 
-    def __init__(self, windows: Windows, frequencies: Tensor, dtype: torch.dtype) -> None:
-        device = frequencies.device
+    def __init__(
+        self, windows: Windows, architecture: Architecture, tables: Tensor, dtype: torch.dtype
+    ) -> None:
+        device = tables.device
         self.tokens = torch.tensor([t for each in windows for t in each[:-1]], device=device)
+        self._architecture = architecture
         self._lengths = [len(each) - 1 for each in windows]
         positions = torch.cat([torch.arange(length, device=device) for length in self._lengths])
-        self.rotation = rotary.Rotation(positions, frequencies, dtype)
+        long = None
+        if short := architecture.short_tokens:
+            lengths = torch.tensor(self._lengths, device=device)
+            long = (lengths > short).long().repeat_interleave(lengths)
+        self.rotations = rotary.rotations(architecture, tables, positions, long, dtype)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         by_head = (each.transpose(0, 1)[None] for each in (queries, keys, values))
         windows = zip(*(torch.split(each, self._lengths, 2) for each in by_head), strict=True)
-        results = [
-            scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-            for query, key, value in windows
-        ]
+        results = [self._attend(layer, *each) for each in windows]
         return torch.cat(results, dim=2)[0].transpose(0, 1).flatten(1)
+
+    def _attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        length, reach, mask = queries.shape[2], self._architecture.windows[layer], None
+        if reach and reach < length:
+            mask = queries.new_ones((length, length), dtype=torch.bool).tril().triu(1 - reach)
+        scale = self._architecture.attention_scale
+        return scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
 
 
 class _BlockScaledWeights(Weights):
@@ -56,12 +68,16 @@ class _BlockScaledWeights(Weights):
     """
 
     def matrix(self, module: str) -> Tensor:
-        values = self.stored(f"{module}.weight")
+        values = self.stored(f"{module}.weight").flatten(0, -2)
         if values.dtype != FP8:
             return values
         scales = self.optional(f"{module}.weight_scale_inv")
         scales = self.stored(f"{module}.weight_scale") if scales is None else scales
-        spread = scales.repeat_interleave(_SCALED_SQUARE, 0).repeat_interleave(_SCALED_SQUARE, 1)
+        spread = (
+            scales.flatten(0, -2)
+            .repeat_interleave(_SCALED_SQUARE, 0)
+            .repeat_interleave(_SCALED_SQUARE, 1)
+        )
         return (values.float() * spread[: values.shape[0], : values.shape[1]]).to(self.dtype)
 
 
@@ -76,11 +92,15 @@ class Scorer:
     def __init__(self, folder: Path, windows: Windows) -> None:
         self.architecture = Architecture.read(folder)
         self.weights = _open(folder, self.architecture)
+        self.weights.check(self.architecture)
         self._windows = windows
         frequencies = rotary.frequencies(self.architecture).to(self.weights.device)
         ends = itertools.accumulate(map(len, windows))
         grouped = itertools.groupby(windows, key=lambda _: next(ends) // _GROUP_TOKENS)
-        self._groups = [_Group(list(each), frequencies, self.weights.dtype) for _, each in grouped]
+        self._groups = [
+            _Group(list(each), self.architecture, frequencies, self.weights.dtype)
+            for _, each in grouped
+        ]
 
     @property
     def positions(self) -> range:
@@ -99,8 +119,8 @@ class Scorer:
         return self.read_out(Head(self.weights, self.architecture), states, baseline)
 
     def embed(self) -> States:
-        table = self.weights.stored("model.embed_tokens.weight")
-        return [table[group.tokens].to(self.weights.dtype) for group in self._groups]
+        embeddings = Embeddings(self.weights, self.architecture)
+        return [embeddings(group.tokens) for group in self._groups]
 
     @torch.inference_mode()
     def through(self, block: Block, states: States) -> States:

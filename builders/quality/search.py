@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 from safetensors.torch import save_file
 
-from headrace.builders.quality.forward import Block, Scorer, States
+from headrace.builders.quality.forward import Scorer, States
 from headrace.builders.quality.report import Measures, judge, text_measures
 from headrace.builders.quality.scores import Scores, Windows
 from headrace.core.config.engines import Gate
 from headrace.core.errors import SetupError
-from headrace.core.fp8 import BLOCKS, block_names
-from headrace.runtime.engine.model import Head, load_block
+from headrace.core.tensors import INDEX_FILE
+from headrace.runtime.engine.model import Block, Head, load_block
 
 _RANKING_TOKENS = 512
 
@@ -38,7 +38,7 @@ def blocks_to_keep(
     scorer, plain = Scorer(quantized, baseline.windows), Scorer(original, baseline.windows)
     tell("ranking the blocks by the harm that each does alone")
     ranking = _most_harmful_first(quantized, original, baseline.windows)
-    names = block_names(scorer.architecture.layers)
+    names = list(scorer.architecture.blocks)
 
     def passes(count: int) -> bool:
         def block(position: int) -> Block:
@@ -61,7 +61,8 @@ def blocks_to_keep(
 @contextmanager
 def _mixed(quantized: Path, original: Scorer, kept: list[str]) -> Iterator[Path]:
     """The quantized checkpoint, and one more file of weights that replace some of its own."""
-    names = [f"{block}.{each}.weight" for block in kept for each in BLOCKS[block.split(".")[-1]]]
+    projections = original.architecture.blocks
+    names = [f"{block}.{each}.weight" for block in kept for each in projections[block]]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for path in quantized.iterdir():
@@ -70,7 +71,7 @@ def _mixed(quantized: Path, original: Scorer, kept: list[str]) -> Iterator[Path]
         tensors = {name: original.weights.stored(name).cpu() for name in names}
         save_file(tensors, folder / "model~kept.safetensors")
         files = {path.name: path.name for path in folder.glob("model*.safetensors")}
-        (index := folder / "model.safetensors.index.json").unlink(missing_ok=True)
+        (index := folder / INDEX_FILE).unlink(missing_ok=True)
         index.write_text(json.dumps({"weight_map": files}))
         yield folder
 

@@ -17,6 +17,7 @@ from headrace.builders.tensorrt.limits import check_compilable, check_parallelis
 from headrace.core.checkpoint import Architecture
 from headrace.core.errors import ConfigError
 from headrace.core.fp8 import MODELOPT_ALGORITHMS
+from headrace.core.rope import Rope
 from headrace.runtime.engine.fp8 import Fp8Weight, to_fp8
 from headrace.runtime.engine.weights import Weights
 
@@ -55,15 +56,22 @@ def convert(source: Path, out: Path, tensor_parallel: int, pipeline_parallel: in
     (out / "config.json").write_text(json.dumps(converter.config(), indent=2))
 
 
+def _scaling(rope: Rope) -> dict[str, Any] | None:
+    if rope.rope_type == "default":
+        return None
+    return rope.model_dump(exclude={"rope_theta"}, exclude_defaults=True)
+
+
 class _Converter:
     def __init__(self, source: Path, architecture: Architecture, slices: int, stages: int) -> None:
         self._architecture = architecture
         self._slices = slices
         self._stages = stages
         self._weights = Weights(source, torch.device("cpu"), torch.float32)
+        self._weights.check(architecture)
         half = self._weights.stored("model.norm.weight").dtype == torch.float16
         self._dtype = torch.float16 if half else torch.bfloat16
-        if architecture.family in _QWEN_TYPES and self._has_bias("self_attn.o_proj"):
+        if architecture.family.name in _QWEN_TYPES and self._has_bias("self_attn.o_proj"):
             # The builder would drop it, with only a warning.
             raise ConfigError("a Qwen engine has no bias on o_proj; use the runtime torch")
 
@@ -76,18 +84,17 @@ class _Converter:
             for name, tensor in self._layer(f"model.layers.{stage * count + index}", part).items()
         }
         if stage == 0:
-            embeddings = self._vocabulary("model.embed_tokens", part)
+            embeddings = self._vocabulary(self._weights.embeddings_module, part)
             tensors["transformer.vocab_embedding.weight"] = embeddings
         if stage == self._stages - 1:
-            head = "model.embed_tokens" if self._architecture.tied_embeddings else "lm_head"
-            tensors["lm_head.weight"] = self._vocabulary(head, part)
+            tensors["lm_head.weight"] = self._vocabulary(self._weights.head_module, part)
             tensors["transformer.ln_f.weight"] = self._plain("model.norm.weight")
         return tensors
 
     def config(self) -> dict[str, Any]:
         model, fp8 = self._architecture, self._architecture.fp8
         config = {
-            "architecture": model.family,
+            "architecture": model.family.name,
             "dtype": str(self._dtype).removeprefix("torch."),
             "logits_dtype": "float32",
             "vocab_size": model.vocab_size,
@@ -101,8 +108,8 @@ class _Converter:
             "hidden_act": "silu",
             "norm_epsilon": model.norm_epsilon,
             "position_embedding_type": "rope_gpt_neox",
-            "rotary_base": model.rope_base,
-            "rotary_scaling": model.rope_settings,
+            "rotary_base": model.ropes[0].rope_theta,
+            "rotary_scaling": _scaling(model.ropes[0]),
             "attn_bias": self._has_bias("self_attn.q_proj"),
             "mlp_bias": self._has_bias("mlp.up_proj"),
             "use_parallel_embedding": True,
@@ -118,8 +125,11 @@ class _Converter:
                 "exclude_modules": ["lm_head", *self._excluded()],
             },
         }
-        if model.family in _QWEN_TYPES:
-            config |= {"qwen_type": _QWEN_TYPES[model.family], "seq_length": model.context_tokens}
+        if model.family.name in _QWEN_TYPES:
+            config |= {
+                "qwen_type": _QWEN_TYPES[model.family.name],
+                "seq_length": model.context_tokens,
+            }
         return config
 
     def _excluded(self) -> list[str]:
@@ -127,7 +137,9 @@ class _Converter:
         fp8 = self._architecture.fp8
         patterns = []
         layers = self._architecture.layers // self._stages
-        for block, kept in (fp8.kept_projections(layers) if fp8 else {}).items():
+        for block, kept in (
+            list(self._architecture.kept_projections().items())[: 2 * layers] if fp8 else ()
+        ):
             *_, index, kind = block.split(".")
             module, norm = _BLOCKS[kind]
             if all(kept):
@@ -135,7 +147,7 @@ class _Converter:
         return patterns
 
     def _layer(self, layer: str, part: int) -> Tensors:
-        norms = _NORMS | _HEAD_NORMS if self._architecture.normalizes_heads else _NORMS
+        norms = _NORMS | _HEAD_NORMS if self._architecture.family.normalizes_heads else _NORMS
         tensors = {
             f"{name}.weight": self._plain(f"{layer}.{ours}.weight") for name, ours in norms.items()
         }

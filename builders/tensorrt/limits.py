@@ -5,6 +5,7 @@ from collections.abc import Collection
 from headrace.core.checkpoint import Architecture
 from headrace.core.config.engines import EngineSettings, Runtime
 from headrace.core.errors import ConfigError, SetupError
+from headrace.core.families import LLAMA, QWEN2, QWEN3
 
 _MAX_SUGGESTED = 8
 _FIRST_WITH_FP8 = 8.9
@@ -73,15 +74,18 @@ def check_parallelism(model: Architecture, tensor_parallel: int, pipeline_parall
 
 
 def check_compilable(architecture: Architecture, pipeline_parallel: int) -> None:
-    fp8 = architecture.fp8
-    if fp8 is None:
+    if architecture.family not in (LLAMA, QWEN2, QWEN3):
+        raise _needs("tensorrt-llm-api", architecture.family.name)
+    if any(architecture.windows) or architecture.ropes[0].rope_type not in ("default", "llama3"):
+        raise _needs("tensorrt-llm-api", "sliding windows, or this RoPE scaling")
+    if architecture.fp8 is None:
         return
     architecture.require_readable_weights()
-    kept = list(fp8.kept_projections(architecture.layers).values())
+    kept = list(architecture.kept_projections().values())
     if any(any(block) and not all(block) for block in kept):
         raise _needs("torch", "a block that is only partly FP8")
-    if architecture.family.startswith("Qwen") and _has_per_channel_attention(architecture):
-        raise _needs_other_attention(architecture.family.removesuffix("ForCausalLM"))
+    if architecture.family.name.startswith("Qwen") and _has_per_channel_attention(architecture):
+        raise _needs_other_attention(architecture.family.name.removesuffix("ForCausalLM"))
     # An engine's stages number their layers alike, and share one list of those that are kept.
     if kept != kept[: len(kept) // pipeline_parallel] * pipeline_parallel:
         raise _needs("tensorrt-llm-api", "pipeline stages that keep different layers in 16 bits")
@@ -90,7 +94,7 @@ def check_compilable(architecture: Architecture, pipeline_parallel: int) -> None
 def _check_cache(architecture: Architecture) -> None:
     """Otherwise the builder turns paged context attention off, and with it chunking and reuse."""
     if (fp8 := architecture.fp8) and fp8.kv_cache:
-        kept = fp8.kept_projections(architecture.layers)
+        kept = architecture.kept_projections()
         if fp8.scaling != "per-tensor" or any(any(kept[b]) for b in kept if b.endswith("attn")):
             feature = "an FP8 cache without per-tensor FP8 attention"
             raise _needs("tensorrt-llm-api or torch", feature)
@@ -109,7 +113,7 @@ def _check_loadable(model: Architecture) -> None:
         if any(each.startswith("re:") and "lm_head" not in each for each in fp8.kept):
             raise ConfigError("no runtime takes block scales with a regular expression in `ignore`")
     # It joins all of a block's projections but the last. One that is kept loses the others' scales.
-    if any(len(set(block[:-1])) > 1 for block in fp8.kept_projections(model.layers).values()):
+    if any(len(set(block[:-1])) > 1 for block in model.kept_projections().values()):
         raise _needs("torch", "FP8 in only some of q, k and v, or of gate and up")
 
 
@@ -117,7 +121,7 @@ def _has_per_channel_attention(model: Architecture) -> bool:
     """The builder's layer for it lacks arguments that Qwen and lookahead decoding pass."""
     if model.fp8 is None or model.fp8.scaling != "per-channel":
         return False
-    kept = model.fp8.kept_projections(model.layers)
+    kept = model.kept_projections()
     return not all(all(kept[block]) for block in kept if block.endswith("attn"))
 
 

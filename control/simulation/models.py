@@ -9,6 +9,7 @@ from headrace.core.config.schema import Checkpoint
 from headrace.core.errors import ConfigError, SetupError, suggest
 from headrace.core.fp8 import Fp8Format, read_format
 from headrace.core.hub import fetch_settings
+from headrace.core.rope import rope_parameters
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +58,15 @@ def find_model(name: str) -> Model:
     shape = settings.shape()
     try:
         fp8 = read_format(settings.values, read_settings(folder / "hf_quant_config.json"), name)
-        is_buildable = _is_buildable(folder)
-    except (AttributeError, TypeError):
+        rope_parameters(settings.values)
+    except (AttributeError, TypeError, ValueError):
         raise ConfigError(
             f"config.json of {name} is not as transformers writes it; "
             "check its quantization_config and its rope settings"
         ) from None
-    return Model(source, shape, settings.context_tokens, fp8, is_buildable, settings.has_window)
+    return Model(
+        source, shape, settings.context_tokens, fp8, _is_buildable(folder), settings.has_window
+    )
 
 
 def _is_buildable(folder: Path) -> bool:

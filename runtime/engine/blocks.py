@@ -111,5 +111,6 @@ def _digest(sequence: Sequence, index: int) -> bytes:
             if digests
             else hashlib.sha256(sequence.request.cache_salt.encode()).digest()
         )
-        digests.append(hashlib.sha256(before + tokens).digest())
+        kind = b"long" if sequence.is_long else b""
+        digests.append(hashlib.sha256(before + tokens + kind).digest())
     return digests[index]

@@ -15,6 +15,7 @@ Numbers = NDArray[Any]
 
 class Layout:
     def __init__(self, chunks: list[Chunk]) -> None:
+        self._chunks = chunks
         tokens: list[int] = []
         for chunk in chunks:
             sequence = chunk.sequence
@@ -40,6 +41,10 @@ class Layout:
         widths = np.array(list(map(len, tables)))
         self.table_starts = widths.cumsum() - widths
         self.slots = self.slots_of(self.table_starts.repeat(sizes), self.positions)
+
+    def long_rows(self) -> Numbers:
+        """1 for each token whose sequence is long, as LongRoPE counts, and 0 for the others."""
+        return np.array([int(chunk.sequence.is_long) for chunk in self._chunks]).repeat(self.sizes)
 
     def slots_of(self, table_starts: Numbers, positions: Numbers) -> Numbers:
         """Where these tokens are in the cache."""

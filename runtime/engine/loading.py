@@ -40,7 +40,7 @@ def load_engine(folder: Path, options: EngineOptions) -> Engine:
     )
     pool = BlockPool(blocks, prefix_reuse=options.prefix_reuse)
     step_tokens = options.max_batch_tokens or _BATCH_TOKENS[model.device.type]
-    scheduler = Scheduler(pool, options.max_batch_size, step_tokens)
+    scheduler = Scheduler(pool, options.max_batch_size, step_tokens, architecture.short_tokens)
 
     runner: Runner = PlainRunner(model, cache)
     if kernels:

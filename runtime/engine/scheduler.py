@@ -14,16 +14,26 @@ from headrace.runtime.engine.sequence import Chunk, Sequence
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, max_batch_size: int, max_batch_tokens: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        max_batch_size: int,
+        max_batch_tokens: int,
+        short_tokens: int | None = None,
+    ) -> None:
+        """A sequence that grows past `short_tokens` is computed again, as LongRoPE requires."""
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
         self.max_batch_size = min(max_batch_size, max_batch_tokens)
         self.spare_tokens = 0
         """What the last step has left of its budget."""
         self._max_batch_tokens = max_batch_tokens
+        self._short_tokens = short_tokens
         self._pool = pool
 
     def schedule(self) -> list[Chunk]:
+        if self._short_tokens:
+            self._restart_those_now_long()
         self._make_room()
         chunks: list[Chunk] = []
         budget = self._max_batch_tokens
@@ -40,6 +50,8 @@ class Scheduler:
     def add_draft(self, chunk: Chunk, draft: Tokens) -> None:
         """As much of it as there is room for. A guess is never worth another's place."""
         draft = draft[: min(self.spare_tokens, chunk.sequence.limit - chunk.end - 1)]
+        if self._short_tokens and not chunk.sequence.is_long:
+            draft = draft[: self._short_tokens - chunk.end]
         if draft and self._pool.grow(chunk.sequence, chunk.end + len(draft)):
             chunk.draft = draft
             chunk.end += len(draft)
@@ -55,6 +67,18 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
+    def _restart_those_now_long(self) -> None:
+        for sequence in reversed(list(self.running)):
+            if self._becomes_long(sequence):
+                del self.running[sequence]
+                self._pool.release(sequence)
+                self.waiting.appendleft(sequence)
+
+    def _becomes_long(self, sequence: Sequence) -> bool:
+        length = len(sequence.tokens) + sequence.pending
+        is_past = self._short_tokens is not None and self._short_tokens < length < sequence.limit
+        return is_past and not sequence.is_long
+
     def _make_room(self) -> None:
         for sequence in list(self.running):
             length = len(sequence.tokens) + sequence.pending
@@ -67,7 +91,9 @@ class Scheduler:
     def _admit_next(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.max_batch_size:
             return None
-        if not self._pool.admit(self.waiting[0]):
+        if self._becomes_long(first := self.waiting[0]):
+            first.is_long, first.digests = True, []
+        if not self._pool.admit(first):
             return None
         self.running[sequence := self.waiting.popleft()] = None
         return sequence

@@ -15,6 +15,7 @@ class Sequence:
         "blocks",
         "computed",
         "digests",
+        "is_long",
         "is_plain",
         "limit",
         "named",
@@ -40,6 +41,8 @@ class Sequence:
         """For each full block, a digest of all the tokens up to its end."""
         self.named = 0
         """How many of its blocks others can find."""
+        self.is_long = False
+        """Whether it has passed the length at which LongRoPE rotates all of its keys anew."""
 
         sampling = request.sampling
         self.reads_history = bool(

@@ -1,5 +1,6 @@
 """Reading a checkpoint's safetensors files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.core.checkpoint import read_settings
+from headrace.core.checkpoint import Architecture
 from headrace.core.errors import SetupError
+from headrace.core.tensors import EMBEDDINGS, HEAD, check_tensors, plain_name, weight_files
+from headrace.runtime.engine.experts import ExpertLinear, Stack
 from headrace.runtime.engine.fp8 import (
     FP8,
     Fp8Weight,
@@ -35,24 +38,43 @@ class Weights:
     ) -> None:
         """It `quantizes` the layers' weights that are not FP8 yet. `scaled` is for FP8 cores."""
         self._quantizes = quantizes
+        self._scaled = scaled
         self._make_fp8 = make_scaled_linear if scaled else make_emulated_linear
         self.device = device
         self.dtype = dtype
         self._folder = folder
-        index = read_settings(folder / "model.safetensors.index.json").get("weight_map", {})
-        self._files: dict[str, Any] = {}
-        for name in sorted(set(index.values())) or ["model.safetensors"]:
+        self._files: dict[str, tuple[Any, str]] = {}
+        """By each tensor's plain name: its file, and its name there."""
+        for name in weight_files(folder):
             try:
                 file: Any = safe_open(folder / name, framework="pt")
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read {folder / name}: {error}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+            keys = file.keys()
+            self._files |= {plain_name(key): (file, key) for key in keys}
+
+    def check(self, architecture: Architecture) -> None:
+        """That these are the tensors of that model, with none missing and none to spare."""
+        shapes = {
+            name: file.get_slice(key).get_shape() for name, (file, key) in self._files.items()
+        }
+        check_tensors(architecture, shapes, f"the checkpoint in {self._folder}")
+
+    @property
+    def embeddings_module(self) -> str:
+        return (EMBEDDINGS if EMBEDDINGS in self._files else HEAD).removesuffix(".weight")
+
+    @property
+    def head_module(self) -> str:
+        """A checkpoint's own head counts, even if its config says that the head is tied."""
+        return (HEAD if HEAD in self._files else EMBEDDINGS).removesuffix(".weight")
 
     def stored(self, name: str) -> Tensor:
         """A tensor on the device, in the checkpoint's own precision."""
         if name not in self._files:
             raise SetupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        tensor: Tensor = self._files[name].get_tensor(name)
+        file, key = self._files[name]
+        tensor: Tensor = file.get_tensor(key)
         if tensor.dtype not in _DTYPES:
             raise SetupError(f"{name} is {tensor.dtype}; it must be FP8, or have 16 or 32 bits")
         return tensor.to(self.device)
@@ -61,13 +83,17 @@ class Weights:
         return self.stored(name) if name in self._files else None
 
     def vector(self, name: str) -> Tensor:
-        return self.stored(name).to(self.dtype)
+        if (tensor := self.stored(name)).dtype == FP8:
+            raise SetupError(f"{name} is FP8; only the layers' projections and the head may be")
+        return tensor.to(self.dtype)
 
     def matrix(self, module: str) -> Tensor | Fp8Weight:
-        values = self.stored(f"{module}.weight")
+        """Where one tensor stacks all experts, their rows follow each other."""
+        values = self.stored(f"{module}.weight").flatten(0, -2)
         if values.dtype != FP8:
             return quantize(values) if self._quantizes and ".layers." in module else values
-        scales = self.stored(f"{module}.weight_scale").float().flatten().expand(len(values))
+        scales = self.stored(f"{module}.weight_scale").float().flatten()
+        scales = scales.repeat_interleave(len(values) // len(scales))
         input_scale = self.optional(f"{module}.input_scale")
         return Fp8Weight(values, scales, None if input_scale is None else input_scale.float().max())
 
@@ -82,17 +108,46 @@ class Weights:
 
     def linear(self, *modules: str) -> Linear:
         """One product for all of `modules`, which share an input; their outputs are joined."""
-        parts = [self.matrix(module) for module in modules]
         bias = None
         if f"{modules[0]}.bias" in self._files:
             bias = torch.cat([self.stored(f"{module}.bias") for module in modules])
+        weight = self._joined(modules)
+        if isinstance(weight, Tensor):
+            return make_linear(weight, bias, self.dtype)
+        return self._make_fp8(weight, bias, self.dtype)
+
+    def expert_linear(self, count: int, *modules: str) -> ExpertLinear:
+        """The same for `count` experts. They share the largest of their static input scales."""
+        weight = self._joined([*{each.format(n): None for n in range(count) for each in modules}])
+        if self.device.type == "cpu" and not self._scaled:  # apart, a CPU can pack them
+            linears = _each_expert(weight, count, self.dtype)
+            return lambda expert, rows: linears[expert](rows)
+        if isinstance(weight, Tensor):
+            return Stack(weight.to(self.dtype).view(count, -1, weight.shape[1]))
+        values = weight.values if self._scaled else weight.values.to(self.dtype)
+        scales = weight.scales.view(count, -1)
+        return Stack(values.view(*scales.shape, -1), scales, weight.input_scale)
+
+    def _joined(self, modules: Sequence[str]) -> Tensor | Fp8Weight:
+        parts = [self.matrix(module) for module in modules]
         plain = [part for part in parts if isinstance(part, Tensor)]
         quantized = [part for part in parts if isinstance(part, Fp8Weight)]
         if not quantized:
-            return make_linear(torch.cat(plain) if len(plain) > 1 else plain[0], bias, self.dtype)
+            return torch.cat(plain) if len(plain) > 1 else plain[0]
         if plain:
-            raise SetupError(f"{' and '.join(modules)} must all be FP8, or none of them")
-        return self._make_fp8(join(quantized), bias, self.dtype)
+            raise SetupError(f"{modules[0]} to {modules[-1]} must all be FP8, or none of them")
+        return join(quantized)
+
+
+def _each_expert(weight: Tensor | Fp8Weight, count: int, dtype: torch.dtype) -> list[Linear]:
+    if isinstance(weight, Tensor):
+        return [make_linear(each, None, dtype) for each in weight.chunk(count)]
+    return [
+        make_emulated_linear(Fp8Weight(values, scales, weight.input_scale), None, dtype)
+        for values, scales in zip(
+            weight.values.chunk(count), weight.scales.chunk(count), strict=True
+        )
+    ]
 
 
 def join(parts: list[Fp8Weight]) -> Fp8Weight:

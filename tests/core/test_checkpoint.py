@@ -28,15 +28,14 @@ def read(folder, **settings):
 def test_rope_base_is_found_where_transformers_4_and_5_save_it(tmp_path):
     new = read(tmp_path, rope_parameters={"rope_theta": 5e5, "rope_type": "default"})
     assert new == read(tmp_path, rope_theta=5e5)
-    assert new.rope_base == 5e5
+    assert new.ropes[0].rope_theta == 5e5
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "the architecture GPT2LMHeadModel"),
-        ({"rope_scaling": {"type": "yarn"}}, "yarn RoPE scaling"),
-        ({"use_sliding_window": True}, "sliding-window"),
+        ({"rope_scaling": {"type": "axial"}}, "axial RoPE scaling"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
     ],
 )

@@ -28,12 +28,16 @@ def write_tiny_model(folder, family="Llama", *, max_shard_size="1GB", **settings
         "max_position_embeddings": 256,
     }
     config = getattr(transformers, f"{family}Config")(**sizes | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    # Biases start at zero and norms at one, which would hide their being left out.
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model = randomized(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return model
+
+
+def randomized(model):
+    """Biases start at zero and norms at one, which would hide their being left out."""
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    return model.eval()
 
 
 def run(engine, *requests):

@@ -5,8 +5,11 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from headrace.core.decoder_settings import Activation
 from headrace.runtime.engine.blocks import BLOCK_TOKENS
+from headrace.runtime.engine.experts import ExpertWeights
 from headrace.runtime.engine.fast import kernels
+from headrace.runtime.engine.fast.mixing import Routing
 from headrace.runtime.engine.fp8 import FP8, Fp8Linear
 from headrace.runtime.engine.layout import Layout, Numbers, staged
 from headrace.runtime.engine.linear import Linear
@@ -15,6 +18,7 @@ from headrace.runtime.engine.rotary import Rotation
 
 _TILE_ROWS = (16, 64)  # for chunks that decode, and for longer ones
 _SPAN_TOKENS = 64
+_WIDE_HEAD_BYTES = 256  # above this, a whole span of keys and values would crowd shared memory
 
 
 class FusedContext:
@@ -37,23 +41,37 @@ class FusedContext:
             min(rows, sequences),
             rows // self._long + min(sequences, rows // (self._short + 1)),
         )
-        self._sizes = [rows, rows, rows, *(4 * max(1, each) for each in most_tiles)]
+        self._switches = shape.short_tokens is not None
+        self._sizes = [
+            rows,
+            rows,
+            rows,
+            rows if self._switches else 0,
+            *(4 * max(1, each) for each in most_tiles),
+        ]
         self._inputs = torch.zeros(sum(self._sizes), dtype=torch.int32, device=model.device)
         parts = self._inputs.split_with_sizes(self._sizes)
-        self.tokens, self._positions, self._slots, *self._tiles = parts
+        self.tokens, self._positions, self._slots, self._long_rows, *self._tiles = parts
         self._slots.fill_(-1)
 
     def load(self, layout: Layout) -> None:
         inputs = np.zeros(len(self._inputs), np.int32)
-        tokens, positions, slots, short, long = np.split(inputs, np.cumsum(self._sizes[:-1]))
+        tokens, positions, slots, long_rows, short, long = np.split(
+            inputs, np.cumsum(self._sizes[:-1])
+        )
         count, is_short = len(layout.tokens), layout.sizes <= self._short
         tokens[:count], positions[:count] = layout.tokens, layout.positions
         slots[:count], slots[count:] = layout.slots, -1
+        if self._switches:
+            long_rows[:count] = layout.long_rows()
         for tiles, members, size in ((short, is_short, self._short), (long, ~is_short, self._long)):
             found = _tiles(layout, members, size).ravel()
             tiles[: len(found)] = found
         for target, values in ((self._inputs, inputs), (self._tables, layout.tables)):
             target[: len(values)].copy_(staged(values, target.device), non_blocking=True)
+
+    def normed(self, rows: Tensor, norm: Norm) -> Tensor:
+        return _prepared(rows, norm)[0]
 
     def product(self, linear: Linear, rows: Tensor) -> Tensor:
         return _prepared_product(linear, rows) if isinstance(linear, Fp8Linear) else linear(rows)
@@ -61,21 +79,31 @@ class FusedContext:
     def normed_product(self, linear: Linear, rows: Tensor, norm: Norm) -> Tensor:
         return _prepared_product(linear, rows, norm)
 
-    def gated_product(self, linear: Linear, rows: Tensor) -> Tensor:
-        return _prepared_product(linear, rows, gated=True)
+    def gated_product(
+        self, linear: Linear, rows: Tensor, activation: Activation = "silu"
+    ) -> Tensor:
+        return _prepared_product(linear, rows, gate=activation)
 
-    def rotate(self, heads: Tensor) -> None:
+    def mix(self, experts: ExpertWeights, rows: Tensor, activation: Activation) -> Tensor:
+        return Routing(experts, rows, self._slots, _quantized).mix(activation)
+
+    def rotate(self, layer: int, heads: Tensor) -> None:
         if not self._fuses_rotation:
-            Rotation(self._positions, self._model.frequencies, heads.dtype)(heads)
+            rope, table = self._model.architecture.ropes[layer], self._model.frequencies[layer]
+            long = self._long_rows if self._switches else None
+            Rotation(rope, table, self._positions, long, heads.dtype)(heads)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """The three lie side by side in one tensor, which starts where the queries do."""
         (rows, heads, size), key_heads, cache = queries.shape, keys.shape[1], self._cache[layer]
+        shape, frequencies = self._model.architecture, self._model.frequencies[layer]
+        is_wide = size * cache.itemsize > _WIDE_HEAD_BYTES
         kernels.rotate_and_store[(rows,)](
             queries,
             self._positions,
             self._slots,
-            self._model.frequencies,
+            self._long_rows if self._switches else self._slots,
+            frequencies,
             cache,
             QUERIES=heads,
             KEYS=key_heads,
@@ -83,6 +111,9 @@ class FusedContext:
             HALF=size // 2,
             PADDED_HALF=next_power_of_2(size // 2),
             ROTATE=self._fuses_rotation,
+            PAIRS=frequencies.shape[1],
+            MAGNITUDE=shape.ropes[layer].magnitude,
+            SWITCHES=self._switches,
         )
         results = queries.new_zeros((rows, heads * size))
         for tiles, tile_rows in zip(self._tiles, self._tile_rows, strict=True):
@@ -92,14 +123,15 @@ class FusedContext:
                 tiles,
                 self._tables,
                 results,
-                size**-0.5,
+                shape.attention_scale,
                 KEYS=key_heads,
                 GROUP=self._group,
                 SIZE=size,
                 PADDED_SIZE=max(16, next_power_of_2(size)),
                 ROWS=tile_rows,
-                SPAN=_SPAN_TOKENS,
+                SPAN=_SPAN_TOKENS // 2 if is_wide else _SPAN_TOKENS,
                 BLOCK_TOKENS=BLOCK_TOKENS,
+                WINDOW=shape.windows[layer] or 0,
                 num_stages=2,
             )
         return results
@@ -121,11 +153,27 @@ def _tiles(layout: Layout, members: Numbers, size: int) -> Numbers:
 
 
 def _prepared_product(
-    linear: Linear, rows: Tensor, norm: Norm | None = None, *, gated: bool = False
+    linear: Linear, rows: Tensor, norm: Norm | None = None, gate: Activation | None = None
 ) -> Tensor:
-    fp8 = linear if isinstance(linear, Fp8Linear) else None
-    input_scale, width = fp8.input_scale if fp8 else None, rows.shape[1] // (2 if gated else 1)
-    prepared = rows.new_empty((len(rows), width), dtype=FP8 if fp8 else rows.dtype)
+    if isinstance(linear, Fp8Linear):
+        return linear.product(*_prepared(rows, norm, gate, FP8, linear.input_scale))
+    return linear(_prepared(rows, norm, gate)[0])
+
+
+def _quantized(rows: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _prepared(rows, dtype=FP8, input_scale=input_scale)
+
+
+def _prepared(
+    rows: Tensor,
+    norm: Norm | None = None,
+    gate: Activation | None = None,
+    dtype: torch.dtype | None = None,
+    input_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The rows as a product takes them, and the scale of each if they are FP8."""
+    width = rows.shape[1] // (2 if gate else 1)
+    prepared = rows.new_empty((len(rows), width), dtype=dtype)
     scales = rows.new_empty((len(rows), 1), dtype=torch.float32)
     kernels.prepare_rows[(len(rows),)](
         rows,
@@ -137,9 +185,10 @@ def _prepared_product(
         WIDTH=width,
         PADDED=next_power_of_2(width),
         NORM=norm is not None,
-        GATED=gated,
-        QUANTIZE=fp8 is not None,
+        GATED=gate is not None,
+        GELU=gate == "gelu_tanh",
+        QUANTIZE=dtype == FP8,
         STATIC=input_scale is not None,
         num_warps=min(16, max(4, next_power_of_2(width) // 1024)),
     )
-    return fp8.product(prepared, scales) if fp8 else linear(prepared)
+    return prepared, scales

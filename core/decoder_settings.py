@@ -1,0 +1,142 @@
+"""The keys of config.json that change what a decoder computes, and what they mean together."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from headrace.core.families import family_of
+from headrace.core.rope import FULL, SLIDING, Positive, rope_parameters
+
+Activation = Literal["silu", "gelu_tanh"]
+Size = Annotated[int, Field(gt=0, lt=1 << 31, strict=True)]
+Count = Annotated[int, Field(ge=0, le=4096, strict=True)]
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+def text_settings(whole: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a model that also sees or hears, the part about text. A known family's has defaults."""
+    nested, family = whole.get("text_config"), family_of(whole)
+    defaults = dict(family.defaults) if family else {}
+    if not isinstance(nested, dict):
+        return defaults | dict(whole)
+    return defaults | nested if family else dict(whole) | nested
+
+
+def stated_context_tokens(whole: Mapping[str, Any]) -> int | None:
+    """How long a sequence config.json allows. Scaling stretches that, as it does in vLLM."""
+    settings = text_settings(whole)
+    if type(stated := settings.get("max_position_embeddings")) is not int:
+        return None
+    try:
+        rope = rope_parameters(settings)
+        if rope["rope_type"] == "yarn" and "factor" in rope:
+            return int(rope.get("original_max_position_embeddings", stated) * float(rope["factor"]))
+        # Gemma states the length that scaling gives, and others the length before it.
+        if rope["rope_type"] == "linear" and "rope_local_base_freq" not in settings:
+            return int(stated * float(rope["factor"]))
+    except (ValueError, TypeError, KeyError, OverflowError):
+        pass  # whatever runs the model says what is wrong
+    return stated
+
+
+class DecoderSettings(BaseModel):
+    """A key that a family does not read keeps the value here, with which it does nothing."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Annotated[Count, Field(gt=0)]
+    num_attention_heads: Size
+    num_key_value_heads: Size | None
+    head_dim: Size | None
+    max_position_embeddings: Size
+    rms_norm_eps: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    tie_word_embeddings: bool | None
+    hidden_act: str | None = None
+    hidden_activation: str | None = None
+    attention_bias: bool | None = False
+    mlp_bias: bool | None = False
+
+    sliding_window: Size | None = None
+    use_sliding_window: bool | None = True
+    max_window_layers: Count = 0
+    sliding_window_pattern: Size | None = None
+    layer_types: list[str] | None = None
+
+    query_pre_attn_scalar: Positive | None = None
+    attention_multiplier: Positive | None = None
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+    final_logit_softcapping: Positive | None = None
+    attn_logit_softcapping: float | None = None
+    use_bidirectional_attention: bool | None = False
+
+    num_experts: Count = 0
+    num_local_experts: Count | None = None
+    num_experts_per_tok: Size = 1
+    moe_intermediate_size: Size | None = None
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unused_window(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("use_sliding_window", True):
+            return given
+        return given | {"sliding_window": None, "max_window_layers": 0}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if len(self.attention_types) < self.num_hidden_layers:
+            raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        if 0 < self.expert_count < self.num_experts_per_tok:
+            raise ValueError("num_experts_per_tok is above the number of experts")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def activation(self) -> str:
+        return str(self.hidden_activation or self.hidden_act)
+
+    @property
+    def attention_scale(self) -> float:
+        usual: float = max(1, self.query_pre_attn_scalar or self.head_size) ** -0.5
+        return self.attention_multiplier or usual
+
+    @property
+    def attention_types(self) -> list[str]:
+        layers = range(self.num_hidden_layers)
+        if self.layer_types is not None:
+            return self.layer_types[: len(layers)]
+        if pattern := self.sliding_window_pattern:
+            return [SLIDING if (index + 1) % pattern else FULL for index in layers]
+        first = self.max_window_layers if self.sliding_window else len(layers)
+        return [SLIDING if index >= first else FULL for index in layers]
+
+    @property
+    def expert_count(self) -> int:
+        return self.num_experts if self.num_local_experts is None else self.num_local_experts
+
+    @property
+    def expert_layers(self) -> frozenset[int]:
+        step = self.decoder_sparse_step
+        sparse = range(step - 1, self.num_hidden_layers, step) if self.expert_count else ()
+        return frozenset(sparse) - set(self.mlp_only_layers or ())

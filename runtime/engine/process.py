@@ -75,8 +75,24 @@ class EngineProcess:
             self._send(self._forget(sequence), None)
 
     def step(self) -> list[Progress]:
-        if not self._link.poll(_POLL_S):
-            return []
+        """All that the engine has made since the last call, so that no backlog can grow."""
+        progress: list[Progress] = []
+        wait_s = _POLL_S
+        while self._link.poll(wait_s):
+            progress += self._read_news()
+            wait_s = 0
+        return progress
+
+    def stats(self) -> EngineStats:
+        stats = self._news.stats
+        running = min(stats.running, len(self._open))
+        return replace(stats, running=running, waiting=len(self._open) - running)
+
+    def close(self) -> None:
+        self._link.close()
+        self._process.wait()
+
+    def _read_news(self) -> list[Progress]:
         self._news = news = self._link.recv()
         progress = [
             Progress(self._open[key], tokens, finished)
@@ -90,15 +106,6 @@ class EngineProcess:
             if each.finished:
                 self._forget(each.sequence)
         return progress
-
-    def stats(self) -> EngineStats:
-        stats = self._news.stats
-        running = min(stats.running, len(self._open))
-        return replace(stats, running=running, waiting=len(self._open) - running)
-
-    def close(self) -> None:
-        self._link.close()
-        self._process.wait()
 
     def _send(self, key: int, request: TokenRequest | None) -> None:
         self._link.send((key, request))

@@ -1,6 +1,10 @@
 """An engine as a Triton model with TensorRT-LLM's contract.
 
 `execute` only queues. One thread owns the engine, the answers and the gauges.
+
+Each response is a round trip to the server's process, and a GPU makes tokens faster than those
+can go. So new requests, first tokens and endings come first, and the tokens in between get the
+time that is left, in turns. A stream that waits longer for its turn sends more tokens in it.
 """
 
 import itertools
@@ -24,6 +28,7 @@ from headrace.runtime.triton.responder import Responder
 # round trip to the server's process.
 _CHECK_PERIOD_S = 0.1
 _CHECKED_AT_ONCE = 64
+_FLUSH_S = 0.005
 
 
 class EngineModel:
@@ -52,6 +57,7 @@ class EngineLoop:
         self._max_queue_size = max_queue_size
         self._arrivals: queue.Queue[Responder | None] = queue.Queue(max_queue_size)
         self._answers: dict[Sequence, Responder] = {}
+        self._unflushed: dict[Sequence, None] = {}
         self._checked_s = -math.inf
         self._thread = threading.Thread(target=self._run_or_exit, name="engine", daemon=True)
         self._thread.start()
@@ -78,6 +84,7 @@ class EngineLoop:
             if time.monotonic() - self._checked_s >= _CHECK_PERIOD_S:
                 self._check()
             self._step()
+            self._flush()
             if not self._engine.busy:
                 self._check()
         self._fail_all(RequestError(Code.UNAVAILABLE, "the model is unloading"))
@@ -115,6 +122,17 @@ class EngineLoop:
                 self._answers[each.sequence].add(each.tokens, finished=each.finished)
             if each.finished:
                 del self._answers[each.sequence]
+                self._unflushed.pop(each.sequence, None)
+            else:
+                self._unflushed[each.sequence] = None
+
+    def _flush(self) -> None:
+        until_s = time.monotonic() + _FLUSH_S
+        for sequence in list(self._unflushed):
+            del self._unflushed[sequence]
+            self._answers[sequence].flush()
+            if time.monotonic() > until_s:
+                return
 
     def _check(self) -> None:
         for sequence in list(itertools.islice(self._answers, _CHECKED_AT_ONCE)):
@@ -131,4 +149,5 @@ class EngineLoop:
 
     def _remove(self, sequence: Sequence) -> Responder:
         self._engine.cancel(sequence)
+        self._unflushed.pop(sequence, None)
         return self._answers.pop(sequence)

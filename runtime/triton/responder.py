@@ -19,6 +19,7 @@ class Responder:
         self._inputs: Inputs | None = None
         self._request = request
         self._unsent: list[int] = []
+        self._has_begun = False
 
     def read(self) -> Inputs:
         """A tensor's size is checked before it is converted, which every answer would wait for."""
@@ -40,22 +41,32 @@ class Responder:
         return bool(self._sender.is_cancelled())
 
     def add(self, tokens: list[int], *, finished: bool) -> None:
+        """The first and last tokens are sent at once. A stream's others wait for `flush`."""
         self._unsent += tokens
-        if finished or self._flag("streaming"):
-            response = backend.response(self._outputs(self._unsent))
-            self._sender.send(response, backend.FINAL if finished else 0)
-            self._unsent = []
+        if finished:
+            self._send(backend.FINAL)
+        elif not self._has_begun:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unsent and self._flag("streaming"):
+            self._send(0)
 
     def end(self) -> None:
         self._sender.send(flags=backend.FINAL)
 
     def fail(self, error: RequestError) -> None:
+        self.flush()
         if self._flag("return_error"):
             report = contract.OUTPUTS["error"].of(f"{error.code.name}: {error}".encode())
             self._sender.send(backend.response([report]))
             self.end()
         else:
             self._sender.send(backend.error_response(error), backend.FINAL)
+
+    def _send(self, flags: int) -> None:
+        self._sender.send(backend.response(self._outputs(self._unsent)), flags)
+        self._unsent, self._has_begun = [], True
 
     def _outputs(self, tokens: list[int]) -> list[Tensor]:
         outputs = contract.write_tokens(tokens)

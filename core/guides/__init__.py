@@ -1,0 +1,1 @@
+"""Guides as grammars for llguidance, and which of them can be enforced."""

@@ -21,6 +21,7 @@ from headrace.runtime.engine.fast.runner import step_sizes
 from headrace.runtime.engine.model import Norm, PlainContext
 from headrace.runtime.engine.options import EngineOptions
 from support import gpu_rounding  # noqa: F401
+from support.families import write_family
 from support.tiny_models import LLAMA_3_ROPE, VOCAB_SIZE, run, write_tiny_model
 
 
@@ -124,17 +125,26 @@ def test_every_launch_compiles_for_an_h100(tmp_path):
     sizes = {"hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 1}
     write_tiny_model(tmp_path, num_hidden_layers=1, intermediate_size=1792, **sizes)
     assert Architecture.read(tmp_path).head_size == 128
+    settings = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2}
+    wide = settings | {"head_dim": 256, "num_key_value_heads": 1}
+    write_family(tmp_path / "wide", "Gemma3Text", **wide)
+    write_family(tmp_path / "experts", "GraniteMoe", **settings | {"intermediate_size": 128})
     script = Path(__file__).parents[1] / "support" / "compile_kernels.py"
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-P", script, tmp_path], env=environment)
+    command = [sys.executable, "-P", script, tmp_path, tmp_path / "wide", tmp_path / "experts"]
+    printed = subprocess.check_output(command, env=environment)
     compiled = json.loads(printed)
     assert {each["name"] for each in compiled} == {
         "prepare_rows",
         "rotate_and_store",
         "attend_tiles",
+        "choose_experts",
+        "multiply_by_expert",
+        "add_shares",
     }
     assert all(each["shared_bytes"] <= 227 * 1024 for each in compiled)
-    assert all(each["uses_tensor_cores"] == (each["name"] == "attend_tiles") for each in compiled)
+    products = ("attend_tiles", "multiply_by_expert")
+    assert all(each["uses_tensor_cores"] == (each["name"] in products) for each in compiled)
     assert any(each["makes_fp8"] for each in compiled)
 
 

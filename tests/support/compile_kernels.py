@@ -1,5 +1,6 @@
 """Compile for sm_90 each kernel that a step of a checkpoint launches, with that launch's types."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -41,12 +42,11 @@ def compile_instead(kernel, *arguments, grid, warmup, **named):
 
 
 JITFunction.run = compile_instead
-folder = Path(sys.argv[1])
-shape = Architecture.read(folder)
-for quantizes in (False, True):
+for folder, quantizes in itertools.product(map(Path, sys.argv[1:]), (False, True)):
+    shape = Architecture.read(folder)
     weights = Weights(folder, torch.device("cpu"), torch.bfloat16, quantizes=quantizes, scaled=True)
     model = Model(weights, shape)
     cache = torch.empty(cache_shape(shape, 16), dtype=torch.bfloat16)
-    context = FusedContext(model, cache, torch.zeros(16, dtype=torch.int32), 16, 4)
+    context = FusedContext(model, cache, torch.zeros(16, dtype=torch.int32), 48, 4)
     model(context.tokens, context)
 print(json.dumps(compiled))

@@ -11,6 +11,7 @@ the median token's relative error; transformers' own in BF16 shows what rounding
 import argparse
 import multiprocessing
 import os
+import runpy
 import sys
 import time
 import traceback
@@ -27,7 +28,7 @@ import transformers
 
 # An install only gives the clone's folders this one name.
 sys.modules["headrace"] = ModuleType("headrace")
-sys.modules["headrace"].__path__ = [str(Path(__file__).parents[1])]
+sys.modules["headrace"].__path__ = [str(CLONE := Path(__file__).parents[1])]
 
 from headrace.core.requests import TokenRequest  # noqa: E402
 from headrace.runtime.engine.loading import load_engine  # noqa: E402
@@ -36,7 +37,9 @@ from headrace.runtime.engine.options import EngineOptions  # noqa: E402
 
 ON_GPU = torch.cuda.is_available()
 VOCAB_SIZE = 2048
-WINDOW, PROMPT_TOKENS, ANSWER_TOKENS, STEP_TOKENS = (200, 700, 24, 256) if ON_GPU else (8, 20, 2, 16)
+WINDOW, PROMPT_TOKENS, ANSWER_TOKENS, STEP_TOKENS = (
+    (200, 700, 24, 256) if ON_GPU else (8, 20, 2, 16)
+)
 MOST_ROUNDINGS = 3
 """How many times transformers' error in BF16 ours may be."""
 MOST_FP8_ERROR = 0.25
@@ -119,6 +122,8 @@ def error(found: torch.Tensor, expected: torch.Tensor) -> float:
 @torch.no_grad()
 def check(family: str) -> bool:
     began_s, passed = time.monotonic(), True
+    if not ON_GPU:
+        runpy.run_path(str(CLONE / "tests/support/gpu_rounding.py"))
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     prompt = Random(0).choices(range(1, VOCAB_SIZE), k=PROMPT_TOKENS)

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
-
 from headrace.core.decoder_settings import (
     ACTIVATIONS,
     Activation,
@@ -88,11 +86,6 @@ class Architecture:
             raise _unknown(source, f"the architecture {architecture_name(whole)}")
         try:
             model = cls._from_settings(whole, family, source)
-        except ValidationError as error:
-            first = error.errors()[0]
-            key = f"{first['loc'][0]}: " if first["loc"] else ""
-            reason = first["msg"].removeprefix("Value error, ")
-            raise SetupError(f"config.json of {source}: {key}{reason}") from None
         except ValueError as error:
             raise SetupError(f"config.json of {source}: {error}") from None
         return replace(model, fp8=read_fp8(folder, source))
@@ -156,7 +149,7 @@ class Architecture:
     @classmethod
     def _from_settings(cls, whole: dict[str, Any], family: Family, source: str) -> Self:
         text = text_settings(whole)
-        given = DecoderSettings.model_validate({key: text[key] for key in family.defaults})
+        given = DecoderSettings.read(text, family)
         if feature := _unknown_setting(text, given):
             raise _unknown(source, feature)
         types = given.attention_types
@@ -231,7 +224,7 @@ def _experts(family: Family, given: DecoderSettings) -> Experts | None:
         given.expert_count,
         given.num_experts_per_tok,
         given.moe_intermediate_size or given.intermediate_size,
-        given.norm_topk_prob,
+        bool(given.norm_topk_prob),
         given.expert_layers,
     )
 

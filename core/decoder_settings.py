@@ -1,16 +1,24 @@
 """The keys of config.json that change what a decoder computes, and what they mean together."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
-
-from headrace.core.families import family_of
-from headrace.core.rope import FULL, SLIDING, Positive, rope_parameters
+from headrace.core.checked_keys import (
+    Count,
+    Indices,
+    Name,
+    Names,
+    Number,
+    Positive,
+    Size,
+    Switch,
+    checked,
+)
+from headrace.core.families import Family, family_of
+from headrace.core.rope import FULL, SLIDING, rope_parameters
 
 Activation = Literal["silu", "gelu_tanh"]
-Size = Annotated[int, Field(gt=0, lt=1 << 31, strict=True)]
-Count = Annotated[int, Field(ge=0, le=4096, strict=True)]
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -46,29 +54,30 @@ def stated_context_tokens(whole: Mapping[str, Any]) -> int | None:
     return stated
 
 
-class DecoderSettings(BaseModel):
+@dataclass(frozen=True, slots=True)
+class DecoderSettings:
     """A key that a family does not read keeps the value here, with which it does nothing."""
 
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Annotated[Count, Field(gt=0)]
+    num_hidden_layers: Count
     num_attention_heads: Size
     num_key_value_heads: Size | None
     head_dim: Size | None
     max_position_embeddings: Size
-    rms_norm_eps: Annotated[float, Field(ge=0, allow_inf_nan=False)]
-    tie_word_embeddings: bool | None
-    hidden_act: str | None = None
-    hidden_activation: str | None = None
-    attention_bias: bool | None = False
-    mlp_bias: bool | None = False
+    rms_norm_eps: Number
+    tie_word_embeddings: Switch | None
+    hidden_act: Name | None = None
+    hidden_activation: Name | None = None
+    attention_bias: Switch | None = False
+    mlp_bias: Switch | None = False
 
     sliding_window: Size | None = None
-    use_sliding_window: bool | None = True
+    use_sliding_window: Switch | None = True
     max_window_layers: Count = 0
     sliding_window_pattern: Size | None = None
-    layer_types: list[str] | None = None
+    layer_types: Names | None = None
 
     query_pre_attn_scalar: Positive | None = None
     attention_multiplier: Positive | None = None
@@ -76,33 +85,34 @@ class DecoderSettings(BaseModel):
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
     final_logit_softcapping: Positive | None = None
-    attn_logit_softcapping: float | None = None
-    use_bidirectional_attention: bool | None = False
+    attn_logit_softcapping: Number | None = None
+    use_bidirectional_attention: Switch | None = False
 
     num_experts: Count = 0
     num_local_experts: Count | None = None
     num_experts_per_tok: Size = 1
     moe_intermediate_size: Size | None = None
-    norm_topk_prob: bool = True
+    norm_topk_prob: Switch | None = True
     decoder_sparse_step: Size = 1
-    mlp_only_layers: list[int] | None = None
+    mlp_only_layers: Indices | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _without_unused_window(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("use_sliding_window", True):
-            return given
-        return given | {"sliding_window": None, "max_window_layers": 0}
+    def read(cls, settings: Mapping[str, Any], family: Family) -> Self:
+        """`settings` has the family's defaults filled in."""
+        given = {key: settings[key] for key in family.defaults}
+        if not given.get("use_sliding_window", True):
+            given |= {"sliding_window": None, "max_window_layers": 0}
+        return checked(cls, given)
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def __post_init__(self) -> None:
+        if not self.num_hidden_layers:
+            raise ValueError("num_hidden_layers must be above 0")
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if len(self.attention_types) < self.num_hidden_layers:
             raise ValueError("layer_types must have an entry for each of num_hidden_layers")
         if 0 < self.expert_count < self.num_experts_per_tok:
             raise ValueError("num_experts_per_tok is above the number of experts")
-        return self
 
     @property
     def kv_heads(self) -> int:
@@ -125,7 +135,7 @@ class DecoderSettings(BaseModel):
     def attention_types(self) -> list[str]:
         layers = range(self.num_hidden_layers)
         if self.layer_types is not None:
-            return self.layer_types[: len(layers)]
+            return list(self.layer_types[: len(layers)])
         if pattern := self.sliding_window_pattern:
             return [SLIDING if (index + 1) % pattern else FULL for index in layers]
         first = self.max_window_layers if self.sliding_window else len(layers)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
-
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+from headrace.core.checked_keys import Factors, Name, Number, Positive, Size, Switch, checked
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -22,43 +21,45 @@ _NEEDS = {
 ROPE_TYPES = tuple(_NEEDS)
 
 
-class Rope(BaseModel):
+@dataclass(frozen=True, slots=True)
+class Rope:
     """One layer's, under the names that transformers 5 gives them."""
 
-    model_config = ConfigDict(frozen=True)
-
-    rope_type: str
-    rope_theta: Annotated[Positive, Field(gt=1)]
-    partial_rotary_factor: Annotated[Positive, Field(le=1)] = 1.0
-    original_max_position_embeddings: Annotated[int, Field(gt=1)]
+    rope_type: Name
+    rope_theta: Positive
+    original_max_position_embeddings: Size
+    partial_rotary_factor: Positive = 1.0
     factor: Positive | None = None
     attention_factor: Positive | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     beta_fast: Positive = 32
     beta_slow: Positive = 1
-    truncate: bool = True
-    mscale: float = 0
-    mscale_all_dim: float = 0
-    short_factor: tuple[Positive, ...] | None = None
-    long_factor: tuple[Positive, ...] | None = None
+    truncate: Switch = True
+    mscale: Number = 0
+    mscale_all_dim: Number = 0
+    short_factor: Factors | None = None
+    long_factor: Factors | None = None
 
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def __post_init__(self) -> None:
+        for key in ("rope_theta", "original_max_position_embeddings"):
+            if getattr(self, key) <= 1:
+                raise ValueError(f"{key} must be above 1")
+        if self.partial_rotary_factor > 1:
+            raise ValueError("partial_rotary_factor must be at most 1")
         for key in _NEEDS.get(self.rope_type, ()):
             if getattr(self, key) is None:
                 raise ValueError(f"{self.rope_type} RoPE scaling needs {key}")
-        return self
 
     @classmethod
     def read(cls, settings: Mapping[str, Any], layer_type: str = FULL) -> Self:
         """`settings` has the family's defaults filled in."""
         stated = settings["max_position_embeddings"]
         given = {"original_max_position_embeddings": stated} | rope_parameters(settings, layer_type)
-        rope = cls.model_validate(given)
+        rope = checked(cls, given)
         if rope.factor is None and rope.rope_type in ("yarn", "longrope"):
             factor = stated / rope.original_max_position_embeddings
-            return rope.model_copy(update={"factor": factor})
+            return replace(rope, factor=factor)
         return rope
 
     def rotated_size(self, head_size: int) -> int:

@@ -59,7 +59,8 @@ def convert(source: Path, out: Path, tensor_parallel: int, pipeline_parallel: in
 def _scaling(rope: Rope) -> dict[str, Any] | None:
     if rope.rope_type == "default":
         return None
-    return rope.model_dump(exclude={"rope_theta"}, exclude_defaults=True)
+    keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+    return {key: getattr(rope, key) for key in ("rope_type", *keys)}
 
 
 class _Converter:

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
+from headrace.core.adapters.held import HeldAdapter
 from headrace.core.builds import MANIFEST as MANIFEST
 from headrace.core.errors import SetupError, suggest
 from headrace.core.files import checksum, locked, replace_file
@@ -40,6 +41,7 @@ class BuiltModel(BaseModel):
     forced: list[str] = []
     """What it failed, if it was published with --force."""
     probe: dict[str, Any] | None = None
+    adapters: dict[str, HeldAdapter] = {}
 
 
 class Manifest(BaseModel):

@@ -47,11 +47,11 @@ def check_encoder_files(encoder: Encoder) -> None:
 
 
 def held_tensors(folder: Path) -> Shapes:
-    files = [_tensors_in(folder / each) for each in weight_files(folder)]
+    files = [tensors_in(folder / each) for each in weight_files(folder)]
     return {name: shape for file in files for name, shape in file.items()}
 
 
-def _tensors_in(path: Path) -> Shapes:
+def tensors_in(path: Path) -> Shapes:
     """A file is the length of its header, the header in JSON, and the tensors' bytes."""
     try:
         (length,) = struct.unpack_from("<Q", _start_of(path))

@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from headrace.builders.build.assemble import settings_fingerprint
+from headrace.builders.build.assemble import model_fingerprints, settings_fingerprint
 from headrace.builders.store import Store
 from headrace.control.local.classifier import OwnClassifier, check_own_classifier
 from headrace.control.local.plan import most_replicas
 from headrace.control.local.preflight import check_secrets
 from headrace.control.local.requirements import check_local_serving
-from headrace.control.local.versions import download_models, with_built_text
+from headrace.control.local.versions import check_local_adapters, download_models, with_built_text
 from headrace.control.plane.probe_sets import probe_sets
 from headrace.control.plane.process import embedded_control
 from headrace.control.scaling.scaler import Scalable
 from headrace.core.config.gateway import FIXED_AT_START
 from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError
+from headrace.core.names import CLASSIFIER
 from headrace.core.tasks import Tasks
 from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.app.gateway import Gateway, run_gateway, tune_the_interpreter
@@ -91,10 +92,12 @@ class Stack:
         _check_reloadable(old, config)
         read_peer_key(config.gateway)
         load_keys(config)
-        if added := config.local_pools.keys() - old.local_pools.keys():
-            if self._supervisor is None:
-                raise ConfigError(f"{min(added)} is the first local pool, which needs a restart")
+        if config.local_pools:
+            check_local_serving()
+        if any(_has_changed(old, config, pool) for pool in config.local_pools):
             download_models(config)
+        elif config.local_pools:
+            check_local_adapters(config)
         return self._prepare(config)
 
     async def _run(self, work: Work) -> None:
@@ -103,13 +106,10 @@ class Stack:
         setup, config = reloader.setup, reloader.setup.config
         async with AsyncExitStack() as running:
             fleet = await running.enter_async_context(Fleet(config))
-            if config.local_pools:
-                # It needs the [local] extra.
-                from headrace.control.local.supervisor import Supervisor
-
-                self._supervisor = Supervisor(config, setup.codecs, fleet)
-                await running.enter_async_context(self._supervisor)
-                self._offer_for_scaling(self._supervisor, config)
+            self._fleet = fleet
+            running.push_async_callback(self._stop_pools)
+            async with self._changing_pools(setup):
+                pass
             await fleet.add(*configured_replicas(config), *self._fronted)
             if configured_services(config):
                 await running.enter_async_context(discovering(config, fleet))
@@ -131,18 +131,30 @@ class Stack:
 
     @asynccontextmanager
     async def _changing(self, setup: Setup) -> AsyncIterator[Sequence[ReplicaSpec]]:
-        async with self._classifier.changing(setup.config) as classifiers:
-            if self._supervisor is None:
-                yield classifiers
-                return
-            async with self._supervisor.changing(setup.config, setup.codecs) as started:
-                yield [*started, *classifiers]
-        self._offer_for_scaling(self._supervisor, setup.config)
+        async with (
+            self._classifier.changing(setup.config) as classifiers,
+            self._changing_pools(setup) as local,
+        ):
+            yield [*local, *classifiers]
 
-    def _offer_for_scaling(self, supervisor: "Supervisor", config: Config) -> None:
+    @asynccontextmanager
+    async def _changing_pools(self, setup: Setup) -> AsyncIterator[Sequence[ReplicaSpec]]:
+        if not (self._supervisor or setup.config.local_pools):
+            yield []
+            return
+        # These need the [local] extra.
         from headrace.control.local.scaling import LocalPool
+        from headrace.control.local.supervisor import Supervisor
 
-        self._scalable |= {pool: LocalPool(supervisor, pool) for pool in config.local_pools}
+        self._supervisor = supervisor = self._supervisor or Supervisor(self._fleet)
+        async with supervisor.changing(setup.config, setup.codecs) as replicas:
+            yield replicas
+        pools = setup.config.local_pools
+        self._scalable |= {name: LocalPool(supervisor.pools[name]) for name in pools}
+
+    async def _stop_pools(self) -> None:
+        if self._supervisor:
+            await self._supervisor.stop()
 
     def _handle_signals(self) -> None:
         main, loop = asyncio.current_task(), asyncio.get_running_loop()
@@ -182,12 +194,21 @@ def _check_reloadable(old: Config, new: Config) -> None:
     if configured_services(old) != configured_services(new):
         raise ConfigError("kubernetes pools change only with a restart")
     for pool in old.local_pools.keys() & new.local_pools.keys():
-        has_same_llms = old.llms_in(pool).keys() == new.llms_in(pool).keys()
-        rebuilt = Store(old.store).current(pool) and has_same_llms
-        same = rebuilt or settings_fingerprint(old, pool) == settings_fingerprint(new, pool)
         sizes = [
             (each.local_pools[pool], most_replicas(each)[pool], pool in each.scaled_pools)
             for each in (old, new)
         ]
-        if not same or sizes[0] != sizes[1]:
-            raise ConfigError(f"the local pool {pool} changes only with a build or a restart")
+        if sizes[0] != sizes[1]:
+            raise ConfigError(f"the size of the local pool {pool} changes only with a restart")
+        before, after = model_fingerprints(old, pool), model_fingerprints(new, pool)
+        for name in sorted((before.keys() & after.keys()) - {CLASSIFIER}):
+            if before[name] != after[name] and not Store(old.store).current(pool):
+                raise ConfigError(
+                    f"the settings of {name} in the local pool {pool} change only with a build "
+                    "or a restart"
+                )
+
+
+def _has_changed(old: Config, new: Config, pool: str) -> bool:
+    is_new = pool not in old.local_pools
+    return is_new or settings_fingerprint(old, pool) != settings_fingerprint(new, pool)

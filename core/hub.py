@@ -15,6 +15,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from headrace.core.config.schema import Checkpoint, Encoder
 from headrace.core.errors import SetupError
+from headrace.core.names import ADAPTER_SETTINGS, ADAPTER_WEIGHTS
 
 TOKENIZER_FILES = (
     "generation_config.json",
@@ -26,7 +27,6 @@ TOKENIZER_FILES = (
 SETTINGS_FILES = ("config.json", "hf_quant_config.json")
 TEXT_FILES = (*SETTINGS_FILES, *TOKENIZER_FILES)
 LLM_FILES = (*TEXT_FILES, "model*.safetensors", "model.safetensors.index.json")
-ADAPTER_SETTINGS, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_SETTINGS, ADAPTER_WEIGHTS)
 
 

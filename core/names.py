@@ -21,6 +21,9 @@ first release's Python models refuse one that they do not know."""
 CONTEXT_PARAMETER: Final = "context_tokens"
 """In an LLM's config.pbtxt: the most tokens that one sequence holds, answer included."""
 
+ADAPTER_SETTINGS: Final = "adapter_config.json"
+ADAPTER_WEIGHTS: Final = "adapter_model.safetensors"
+
 KEY_VARIABLE: Final = "HEADRACE_API_KEY"
 
 PolicyName = Literal["paced", "token-load", "least-request", "power-of-two", "round-robin"]

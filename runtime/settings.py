@@ -7,10 +7,11 @@ JSON files beside model.py.
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_serializer, field_validator
 
+from headrace.core.adapters.held import HeldAdapter, read_listing, write_listing
 from headrace.core.config.engines import EngineLimits
 from headrace.core.config.schema import Checkpoint, Intent
 from headrace.core.config.sections import Section
@@ -33,13 +34,27 @@ class LlmText(Checkpoint):
     context_tokens: int | None = None
 
 
-class LlmSettings(LlmText, EngineLimits):
+class WithAdapters(Section):
+    adapters: dict[str, HeldAdapter] = {}
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _read_listing(cls, given: Any) -> Any:
+        return read_listing(given) if isinstance(given, str) else given
+
+    @field_serializer("adapters")
+    def _write_listing(self, adapters: dict[str, HeldAdapter]) -> str | None:
+        """A model with none has no such parameter."""
+        return write_listing(adapters) if adapters else None
+
+
+class LlmSettings(LlmText, EngineLimits, WithAdapters):
     speculation: bool = False
     kernels: bool | None = None
     token_group_ms: float = 25
 
 
-class LlmApiSettings(Checkpoint, EngineLimits):
+class LlmApiSettings(Checkpoint, EngineLimits, WithAdapters):
     context_tokens: int
     tensor_parallel: int
     pipeline_parallel: int
@@ -55,6 +70,7 @@ class Routes(Section):
     default_intent: str
     intents: dict[str, Intent]
     models: dict[str, RoutedLlm]
+    adapter_bases: dict[str, str] = {}
 
 
 class TrainedHead(Section):
@@ -78,7 +94,7 @@ class TrainedHead(Section):
 
 
 def to_parameters(settings: BaseModel) -> dict[str, str]:
-    values = settings.model_dump(exclude_none=True)
+    values = {key: value for key, value in settings.model_dump().items() if value is not None}
     return {FORMAT_PARAMETER: FORMAT} | {key: str(value) for key, value in values.items()}
 
 

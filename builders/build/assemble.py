@@ -16,6 +16,7 @@ from headrace.builders.machine import compute_capability, installed_version
 from headrace.builders.quality.report import Measures, judge, read_measures, values_of
 from headrace.builders.repository.check import find_problems
 from headrace.builders.repository.files import (
+    ADAPTERS,
     ENGINE,
     REPOSITORY,
     WEIGHTS,
@@ -25,16 +26,19 @@ from headrace.builders.repository.files import (
 )
 from headrace.builders.store import MANIFEST, BuiltModel, Manifest, checksums
 from headrace.builders.tensorrt.engine import BuiltEngine
+from headrace.core.adapters.held import digest_of
 from headrace.core.builds import TEXT
 from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.core.files import checksum, locked, new_folder
-from headrace.core.hub import TEXT_FILES, files_in
+from headrace.core.hub import ADAPTER_FILES, TEXT_FILES, files_in
 from headrace.core.names import CLASSIFIER, flat_name
 from headrace.core.text.tokenizer import Tokenizer
 
 Probe = Callable[[BuildPlan, Path], Mapping[str, Measures]]
 """Serves a draft repository, and measures each LLM."""
+_Settings = tuple[dict[str, Any], dict[str, list[str]] | None]
+"""Each model's, and the classifier's examples."""
 
 
 def settings_fingerprint(config: Config, pool: str) -> str:
@@ -42,6 +46,18 @@ def settings_fingerprint(config: Config, pool: str) -> str:
 
     A file counts by what it holds, since each pod finds the same file under another path.
     """
+    return fingerprint(*_settings_by_contents(config, pool))
+
+
+def model_fingerprints(config: Config, pool: str) -> dict[str, str]:
+    """The same for each of the pool's models alone, whatever adapters it has."""
+    dumps, examples = _settings_by_contents(config, pool)
+    if CLASSIFIER in dumps:
+        dumps[CLASSIFIER] |= {"examples": examples, "default_intent": config.default_intent}
+    return {name: fingerprint(dump | {"adapters": None}) for name, dump in dumps.items()}
+
+
+def _settings_by_contents(config: Config, pool: str) -> _Settings:
     dumps, examples = _settings(config, pool)
     for dump in dumps.values():
         for section, key in (
@@ -51,7 +67,7 @@ def settings_fingerprint(config: Config, pool: str) -> str:
             if section.get(key):
                 with suppress(SetupError):  # a build reports it, and a gateway does not need it
                     section[key] = checksum(Path(section[key]))
-    return fingerprint(dumps, examples)
+    return dumps, examples
 
 
 def is_built_from(manifest: Manifest, config: Config, pool: str) -> bool:
@@ -60,7 +76,7 @@ def is_built_from(manifest: Manifest, config: Config, pool: str) -> bool:
     return manifest.settings in (settings_fingerprint(config, pool), by_path)
 
 
-def _settings(config: Config, pool: str) -> tuple[dict[str, Any], dict[str, list[str]] | None]:
+def _settings(config: Config, pool: str) -> _Settings:
     models = {**config.llms_in(pool), **config.encoders_in(pool)}
     unimportant = {"pools", "slo", "gate", "probes", "timeout_ms"}
     dumps = {
@@ -128,6 +144,7 @@ class Assembly:
                 repository = draft / REPOSITORY
                 write_repository(self._files(folder.name), repository)
                 self._add_weights(repository)
+                self._add_adapters(repository)
                 if problems := find_problems(repository):
                     raise SetupError(f"the new repository is unsound: {problems[0]}")
                 models = self._models(probe(self._plan, repository) if probe else {})
@@ -137,7 +154,7 @@ class Assembly:
 
     def _files(self, version: str) -> dict[str, str]:
         plan = self._plan
-        built = Built(version, plan.settled, self._engines, self._tokenizers)
+        built = Built(version, plan.settled, self._engines, self._tokenizers, plan.adapters)
         return repository_files(plan.config, plan.pool, built)
 
     def _add_weights(self, repository: Path) -> None:
@@ -153,6 +170,14 @@ class Assembly:
                 source.download()
                 # A user's own files may be overwritten in place, which a link would follow.
                 _place(source.folder, source.patterns, folder / WEIGHTS, link=source.on_hub)
+
+    def _add_adapters(self, repository: Path) -> None:
+        for name, adapters in self._plan.adapters.items():
+            for adapter in {each.digest: each for each in adapters.values()}.values():
+                folder = repository / flat_name(name) / "1" / ADAPTERS / adapter.digest
+                _place(adapter.open(), ADAPTER_FILES, folder, link=bool(adapter.revision))
+                if digest_of(folder) != adapter.digest:
+                    raise SetupError(f"{adapter.source} changed during the build; build again")
 
     def _manifest(
         self, version: str, repository: Path, models: dict[str, BuiltModel], *, probed: bool
@@ -184,6 +209,7 @@ class Assembly:
             scores=values_of(verdict.alone.measures),
             gate=verdict.as_json(),
             forced=verdict.failures,
+            adapters=self._plan.adapters.get(name, {}),
         )
         if llm and llm.architecture:
             model.runtime = llm.llm.engine.runtime

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from headrace.builders.adapters import checked_adapters
 from headrace.builders.build import limits
 from headrace.builders.build.llm_plan import LlmPlan
 from headrace.builders.build.scoring import Scoring
@@ -20,6 +21,7 @@ from headrace.builders.tensorrt.limits import (
     check_runtime,
     check_speculation,
 )
+from headrace.core.adapters.held import HeldAdapter
 from headrace.core.config.schema import Checkpoint, Config, Llm
 from headrace.core.errors import ConfigError, SetupError
 from headrace.core.hub import OutOfReach
@@ -37,11 +39,14 @@ class BuildPlan:
         self._dry_run = dry_run
         self.encoders = {name: self._find(each) for name, each in config.encoders_in(pool).items()}
         self.llms: dict[str, LlmPlan] = {}
+        self.adapters: dict[str, dict[str, HeldAdapter]] = {}
+        """By model, and by their own names."""
         for name, llm in config.llms_in(pool).items():
             with limits.about(name):
                 scoring = Scoring(config, config_path.resolve(), name)
                 self.llms[name] = LlmPlan(llm, self._find(llm), scoring)
                 self._check(name, self.llms[name])
+                self.adapters[name] = self._find_adapters(llm)
         self.settled = self._sharing_gpus()
 
     @property
@@ -57,6 +62,15 @@ class BuildPlan:
             self.unchecked.append(str(error))
             return None
 
+    def _find_adapters(self, llm: Llm) -> dict[str, HeldAdapter]:
+        try:
+            return checked_adapters(llm)
+        except OutOfReach as error:
+            if not self._dry_run:
+                raise
+            self.unchecked.append(str(error))
+            return {}
+
     def _check(self, name: str, plan: LlmPlan) -> None:
         engine, model = plan.llm.engine, plan.architecture
         if engine.ranks > 1 and len(self.config.llms_in(self.pool)) > 1:
@@ -66,8 +80,7 @@ class BuildPlan:
             check_parallelism(model, engine.tensor_parallel, engine.pipeline_parallel)
             check_runtime(engine.runtime, model, engine.pipeline_parallel)
             check_speculation(engine, model)
-            intents = {key: each for key, each in self.config.intents.items() if each.model == name}
-            limits.check_tokens(plan.llm, model, intents)
+            limits.check_tokens(plan.llm, model, self.config.intents_of(name))
 
     def _sharing_gpus(self) -> dict[str, Llm]:
         """Each LLM's settings. Left alone, the first to load would take the whole cache."""

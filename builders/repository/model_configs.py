@@ -6,6 +6,7 @@ from tritonclient.grpc import model_config_pb2
 
 from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.builders.tensorrt.model_config import declare_engine, engine_parameters
+from headrace.core.adapters.held import HeldAdapter
 from headrace.core.config.schema import Classifier, Encoder, Llm
 from headrace.core.config.sections import Section
 from headrace.core.contracts import encoders, text, tokens
@@ -18,12 +19,12 @@ _ENCODER_QUEUE_SIZE = 4096
 _CLASSIFIED = "classified_intent"
 
 
-def llm(name: str, model: Llm) -> ModelConfig:
-    return _llm(name, model, LlmSettings)
+def llm(name: str, model: Llm, adapters: dict[str, HeldAdapter]) -> ModelConfig:
+    return _llm(name, model, adapters, LlmSettings)
 
 
-def llm_api(name: str, model: Llm) -> ModelConfig:
-    return _llm(name, model, LlmApiSettings)
+def llm_api(name: str, model: Llm, adapters: dict[str, HeldAdapter]) -> ModelConfig:
+    return _llm(name, model, adapters, LlmApiSettings)
 
 
 def compiled(name: str, model: Llm, path: str, engine: BuiltEngine) -> ModelConfig:
@@ -67,8 +68,10 @@ def ensemble() -> ModelConfig:
     return config
 
 
-def _llm(name: str, model: Llm, kind: type[Section]) -> ModelConfig:
-    given = model.model_dump() | model.engine.model_dump()
+def _llm(
+    name: str, model: Llm, adapters: dict[str, HeldAdapter], kind: type[Section]
+) -> ModelConfig:
+    given = model.model_dump() | model.engine.model_dump() | {"adapters": adapters}
     if model.slo and model.slo.tpot_ms:
         given["token_group_ms"] = model.slo.tpot_ms
     settings = kind(**{key: given[key] for key in kind.model_fields if key in given})

@@ -2,14 +2,15 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.runtime.settings import GPU_SHARE_VARIABLE
 
 _USABLE_GPU_SHARE = 0.9  # the rest is for CUDA's contexts and the encoders
+_LEAST_GPU_SHARE = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Slot:
     threads: int
     gpus: tuple[str, ...]
     gpu_share: float
+    """Of its GPU's memory, for each of its LLMs."""
+    llms: int
 
     @property
     def name(self) -> str:
@@ -36,6 +39,38 @@ class Slot:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
             environment[GPU_SHARE_VARIABLE] = f"{self.gpu_share:.4f}"
         return environment
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    gpus: Sequence[str]
+    cores: int
+    slots: Callable[[], list[Slot]]
+    """Those of all the pools, with a replica or with none."""
+
+    def spare_gpus(self) -> list[str]:
+        taken = {gpu for each in self.slots() for gpu in each.gpus}
+        return [gpu for gpu in self.gpus if gpu not in taken]
+
+    def refitted(self, slot: Slot, config: Config) -> Slot:
+        """For a pool that has gained or lost LLMs. They share what its neighbours leave."""
+        llms = config.llms_in(slot.pool).values()
+        if len(llms) == slot.llms:
+            return slot
+        slot = replace(slot, llms=len(llms), threads=_threads(config, self.cores))
+        if not (llms and set(slot.gpus) & set(self.gpus)):
+            return slot
+        near = {x.name: x for x in self.slots() if x.gpus == slot.gpus and x.name != slot.name}
+        others = [each for each in near.values() if each.pool != slot.pool]
+        left = _USABLE_GPU_SHARE - sum(each.gpu_share * each.llms for each in others)
+        share = left / (1 + len(near) - len(others)) / len(llms)
+        ranks = max((x.engine.ranks for x in llms if x.engine.runtime != "torch"), default=0)
+        if share < _LEAST_GPU_SHARE or ranks > len(slot.gpus) or (ranks and near):
+            raise SetupError(
+                f"the GPU of {slot.name} has no room for its LLMs; restart, and the GPUs are "
+                "shared anew"
+            )
+        return replace(slot, gpu_share=share)
 
 
 def most_replicas(config: Config) -> dict[str, int]:
@@ -71,11 +106,16 @@ def plan_slots(
     for turn, place in enumerate(sharing):
         given[place] = (free[turn % len(free)],) if free else ("-1",) * bool(gpus)
     llms_on = Counter(given[pool, index] for pool, index in places for _ in llms[pool])
-    # More threads than cores is several times slower than too few.
-    threads = max(
-        1, cores // max(len(everywhere), sum(len(llms[pool]) for pool, _ in everywhere), 1)
-    )
+    shares = {gpus: _USABLE_GPU_SHARE / max(1, llms_on[gpus]) for gpus in given.values()}
+    threads = _threads(config, cores)
     return [
-        Slot(*place, threads, given[place], _USABLE_GPU_SHARE / max(1, llms_on[given[place]]))
+        Slot(*place, threads, given[place], shares[given[place]], len(llms[place[0]]))
         for place in places
     ]
+
+
+def _threads(config: Config, cores: int) -> int:
+    """More threads than cores is several times slower than too few."""
+    counts = most_replicas(config)
+    llms = sum(count * len(config.llms_in(pool)) for pool, count in counts.items())
+    return max(1, cores // max(sum(counts.values()), llms, 1))

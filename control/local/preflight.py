@@ -5,6 +5,7 @@ from functools import partial
 
 from yarl import URL
 
+from headrace.builders.adapters import checked_adapters
 from headrace.builders.build.limits import about
 from headrace.builders.weight_files import check_encoder_files, check_llm_files
 from headrace.control.plane.probe_sets import probe_sets
@@ -52,8 +53,9 @@ def _check_llm(config: Config, name: str, llm: Llm) -> None:
     _check_text(config, name, llm)
     with about(name):
         check_llm_files(llm)
+        checked_adapters(llm)
 
 
 def _check_text(config: Config, name: str, llm: Llm) -> None:
-    intents = {key: each for key, each in config.intents.items() if each.model == name}
+    intents = config.intents_of(name)
     Codecs.load(config.model_copy(update={"models": {name: llm}, "intents": intents}))

@@ -25,15 +25,26 @@ _WARM_UP_TIMEOUT_S = 300
 
 
 async def warm_up(address: str, config: Config, pool: str) -> None:
-    await ask_each(address, config.llms_in(pool), config.encoders_in(pool))
+    llms = config.llms_in(pool)
+    adapters = {each: name for name, llm in llms.items() for each in llm.adapters}
+    await ask_each(address, llms, config.encoders_in(pool), adapters.items())
 
 
-async def ask_each(address: str, llms: Iterable[str], encoders: Iterable[str]) -> None:
+async def ask_each(
+    address: str,
+    llms: Iterable[str],
+    encoders: Iterable[str],
+    adapters: Iterable[tuple[str, str]] = (),
+) -> None:
+    """Each of `adapters` comes with its model's name."""
     client = TritonClient(address)
     deadline_s = time.monotonic() + _WARM_UP_TIMEOUT_S
     try:
         for name in map(flat_name, llms):
             await client.generate(name, TokenRequest([0], max_tokens=1), deadline_s)
+        for adapter, name in adapters:
+            asked = TokenRequest([0], max_tokens=1, adapter=adapter)
+            await client.generate(flat_name(name), asked, deadline_s)
         for name in map(flat_name, encoders):
             request = wire.new_request(name, [write_texts(["warm-up"])])
             _ = [each async for each in client.responses(request.SerializeToString(), deadline_s)]

@@ -4,18 +4,16 @@ import asyncio
 import logging
 import time
 from contextlib import nullcontext
-from pathlib import Path
+from dataclasses import replace
 
-from headrace.builders.repository.files import REPOSITORY, repository_files
 from headrace.builders.store import in_use
+from headrace.control.local.contents import Contents
 from headrace.control.local.plan import Slot
 from headrace.control.local.probe import warm_up
 from headrace.control.local.server import run_triton
-from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
-from headrace.core.names import flat_name
 from headrace.scheduler.fleet.fleet import Fleet
-from headrace.scheduler.fleet.specs import Membership, ReplicaSpec
+from headrace.scheduler.fleet.specs import ReplicaSpec
 
 logger = logging.getLogger(__name__)
 
@@ -26,20 +24,45 @@ _STABLE_AFTER_S = 60.0
 class LocalReplica:
     """One that fails at its first start is an error. After that it is restarted."""
 
-    def __init__(self, config: Config, fleet: Fleet, slot: Slot, version: Path | None) -> None:
+    def __init__(
+        self, name: str, fleet: Fleet, slot: Slot, contents: Contents, served: frozenset[str]
+    ) -> None:
+        self.name = name
         self.slot = slot
-        self.version = version
-        self.name = f"{slot.name}@{version.name}" if version else slot.name
-        self._config = config
+        self.contents = contents
+        self.served = served
+        """Of the models and adapters that it holds, those that the gateway is to use."""
+        self.is_up = False
+        self._memberships = contents.memberships
         self._fleet = fleet
         self._started: asyncio.Future[None] = asyncio.Future()
         self._keeper = asyncio.create_task(self._keep())
 
+    @property
+    def load(self) -> int:
+        return self._fleet.replicas[self.name].load.total if self.is_up else -1
+
     async def started(self) -> None:
         await asyncio.shield(self._started)
 
+    def spec_under(self, wanted: Contents, served: frozenset[str]) -> ReplicaSpec:
+        """It loses no membership, since its open requests are yet to be booked to their pool."""
+        gained = wanted.memberships if self.contents.can_stand_for(wanted) else {}
+        spec = self._fleet.replicas[self.name].spec
+        return replace(spec, memberships=self._memberships | gained, served=served)
+
+    def serve(self, wanted: Contents, served: frozenset[str]) -> None:
+        """From now on, and after any restart."""
+        self._fleet.replicas[self.name].spec = spec = self.spec_under(wanted, served)
+        self._memberships, self.served = dict(spec.memberships), served
+        if self.contents.can_stand_for(wanted):
+            self.contents = wanted
+        self._fleet.rebuild()
+
     async def retire(self) -> None:
         """Stop once its requests have ended."""
+        if not self.is_up:  # or it might come up again meanwhile
+            await self.stop()
         await self._fleet.remove(self.name)
         await self.stop()
 
@@ -49,11 +72,11 @@ class LocalReplica:
         await asyncio.wait([self._keeper])
 
     async def _keep(self) -> None:
-        backoff_s = 0.0
+        backoff_s, version = 0.0, self.contents.version
         while True:
             began_s = time.monotonic()
             try:
-                with in_use(self.version) if self.version else nullcontext():
+                with in_use(version) if version else nullcontext():
                     reason = await self._live_once()
             except Exception as error:
                 reason = str(error)
@@ -67,18 +90,19 @@ class LocalReplica:
             backoff_s = min(max(1.0, 2 * backoff_s), _MAX_BACKOFF_S)
 
     async def _live_once(self) -> str:
-        config, pool = self._config, self.slot.pool
-        repository = self.version / REPOSITORY if self.version else repository_files(config, pool)
-        held = (config.llms_in(pool).keys() | config.encoders_in(pool)) & config.pooled.keys()
+        contents = self.contents
+        repository = await asyncio.to_thread(contents.repository)
         async with run_triton(repository, self.slot.environment) as server:
             await server.ready()
-            await warm_up(server.address.grpc, config, pool)
-            memberships = {model: Membership(pool, flat_name(model)) for model in held}
-            await self._fleet.add(ReplicaSpec(self.name, server.address, memberships))
-            member = self._fleet.replicas[self.name]
+            await warm_up(server.address.grpc, contents.config, contents.pool)
+            spec = ReplicaSpec(self.name, server.address, self._memberships, served=self.served)
+            await self._fleet.add(spec)
+            member, self.is_up = self._fleet.replicas[self.name], True
+            self.serve(self.contents, self.served)  # a reload may have come while it was added
             if not self._started.done():
                 self._started.set_result(None)
             try:
                 return await server.died()
             finally:  # the gateway is told first, so that it reports no failure
+                self.is_up = False
                 await member.stop("it is restarting")

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from headrace.builders.adapters import checked_adapters
 from headrace.builders.build.assemble import is_built_from
+from headrace.builders.build.limits import about
 from headrace.builders.store import Manifest, Store
 from headrace.builders.tensorrt.limits import check_runtime
 from headrace.core.builds import BuiltText
@@ -61,9 +63,9 @@ def check_can_follow(config: Config, codecs: Codecs, pool: str, version: Path) -
             )
 
 
-def check_same_text(config: Config, pool: str, running: Codecs, reloaded: Codecs) -> None:
+def check_same_text(old: Config, new: Config, pool: str, running: Codecs, reloaded: Codecs) -> None:
     """A reload reads the newest build's tokenizer, to which the replicas may never have moved."""
-    for name in config.llms_in(pool):
+    for name in old.llms_in(pool).keys() & new.llms_in(pool).keys():
         before, after = running.in_pool(name, pool), reloaded.in_pool(name, pool)
         if before and after and not before.is_like(after):
             raise SetupError(
@@ -81,6 +83,7 @@ def download_models(config: Config) -> None:
     llms = [llm for pool in pools for llm in config.llms_in(pool).values()]
     for llm in llms:  # refuse any of them before fetching gigabytes of another
         check_architecture(llm)
+    check_local_adapters(config)
     for llm in llms:
         fetch_llm(llm)
     for pool in pools:
@@ -88,9 +91,22 @@ def download_models(config: Config) -> None:
             fetch_encoder(encoder)
 
 
+def check_local_adapters(config: Config) -> None:
+    """Those that no build holds. Their files may have changed, though the config has not."""
+    for pool in config.local_pools:
+        if not Store(config.store).current(pool):
+            for name, llm in config.llms_in(pool).items():
+                with about(name):
+                    checked_adapters(llm)
+
+
 def _check_holds(config: Config, pool: str, version: Path) -> None:
     wanted = config.llms_in(pool).keys() | config.encoders_in(pool).keys()
-    if missing := wanted - Manifest.read(version).models.keys():
+    held = Manifest.read(version).models
+    missing = wanted - held.keys()
+    for name, llm in config.llms_in(pool).items():
+        missing |= llm.adapters.keys() - (held[name].adapters if name in held else ())
+    if missing:
         raise SetupError(f"version {version.name} of the pool {pool} does not hold {min(missing)}")
 
 

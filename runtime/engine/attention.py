@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from headrace.core.checkpoint import Architecture
+from headrace.runtime.engine.adapters import AdaptedContext, Adapters, PlainUpdates
 from headrace.runtime.engine.layout import Layout, resolved, upload
-from headrace.runtime.engine.model import Model, PlainContext
+from headrace.runtime.engine.model import Context, Model, PlainContext
 from headrace.runtime.engine.rotary import rotations
 from headrace.runtime.engine.sequence import Chunk
 
@@ -28,15 +29,19 @@ def cache_shape(architecture: Architecture, tokens: int) -> tuple[int, ...]:
 
 
 class PlainRunner:
-    def __init__(self, model: Model, cache: Tensor) -> None:
+    def __init__(self, model: Model, cache: Tensor, adapters: Adapters | None = None) -> None:
         self._model = model
+        self._adapters = adapters
         self._cache = cache
 
     def __call__(self, chunks: list[Chunk], last_results: Tensor) -> Tensor:
         chunks.sort(key=_kind)
         layout, device = Layout(chunks), self._model.device
         tokens = resolved(upload(layout.tokens, device), last_results)
-        hidden = self._model(tokens, _Batch(chunks, layout, self._cache, self._model))
+        context: Context = _Batch(chunks, layout, self._cache, self._model)
+        if self._adapters and (of_rows := self._adapters.of_rows(chunks, layout)) is not None:
+            context = AdaptedContext(context, self._adapters, PlainUpdates(of_rows, device))
+        hidden = self._model(tokens, context)
         return hidden[upload(layout.sampled_rows, device)]
 
 

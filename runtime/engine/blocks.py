@@ -9,6 +9,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
+from headrace.core.requests import TokenRequest
 from headrace.runtime.engine.sequence import Sequence
 
 BLOCK_TOKENS = 16
@@ -106,11 +107,12 @@ def _digest(sequence: Sequence, index: int) -> bytes:
     while len(digests) <= index:
         start = len(digests) * BLOCK_TOKENS
         tokens = array("i", sequence.tokens[start : start + BLOCK_TOKENS]).tobytes()
-        before = (
-            digests[-1]
-            if digests
-            else hashlib.sha256(sequence.request.cache_salt.encode()).digest()
-        )
+        before = digests[-1] if digests else _origin(sequence.request)
         kind = b"long" if sequence.is_long else b""
         digests.append(hashlib.sha256(before + tokens + kind).digest())
     return digests[index]
+
+
+def _origin(request: TokenRequest) -> bytes:
+    """An adapter's name is enough, since an engine's adapters never change."""
+    return hashlib.sha256(repr((request.cache_salt, request.adapter)).encode()).digest()

@@ -6,6 +6,7 @@ path moves when it is nudged by about one rounding.
 """
 
 import copy
+import itertools
 from array import array
 from random import Random
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from headrace.core.errors import SetupError
 from headrace.core.requests import TokenRequest
+from headrace.runtime.engine.adapters import Adapters
 from headrace.runtime.engine.attention import PlainRunner
 from headrace.runtime.engine.blocks import BLOCK_TOKENS, blocks_for
 from headrace.runtime.engine.engine import Runner
@@ -29,13 +31,24 @@ _NEGLIGIBLE = 0.03
 States = dict[tuple[int, int], Tensor]
 
 
-def check_runner(fast: Runner, model: Model, cache: Tensor, sequences: int, tokens: int) -> None:
-    """It takes no more `sequences` or `tokens` than these, and writes over the cache's start."""
+def check_runner(
+    fast: Runner,
+    model: Model,
+    cache: Tensor,
+    sequences: int,
+    tokens: int,
+    adapters: Adapters | None = None,
+) -> None:
+    """It takes no more `sequences` or `tokens` than these, and writes over the cache's start.
+
+    With `adapters`, its texts take the last of those in turn, whose weights lie furthest in.
+    """
     nudged = copy.copy(model)
     nudged.frequencies = model.frequencies * _NUDGE
     # The fast path goes first, or it could pass on what the plain one had left in the cache.
-    runners = (fast, PlainRunner(model, cache), PlainRunner(nudged, cache))
-    ours, plain, moved = (_states(each, model, sequences, tokens) for each in runners)
+    runners = (fast, PlainRunner(model, cache, adapters), PlainRunner(nudged, cache, adapters))
+    names = list(adapters.numbers)[::-1] if adapters else [""]
+    ours, plain, moved = (_states(each, model, sequences, tokens, names) for each in runners)
     error, rounding = _difference(ours, plain), _difference(moved, plain)
     if not error < _NEGLIGIBLE + _MOST_NUDGES * rounding:
         raise SetupError(
@@ -53,13 +66,15 @@ def _difference(found: States, expected: States) -> float:
     return float(torch.stack([torch.cat(each).median() for each in errors.values()]).max())
 
 
-def _states(runner: Runner, model: Model, sequences: int, tokens: int) -> States:
+def _states(
+    runner: Runner, model: Model, sequences: int, tokens: int, adapters: list[str]
+) -> States:
     """Of every token of a few texts, by the text and the start of the chunk that computed it."""
     source, texts, taken = Random(0), [], 0
-    for length in _TEXT_TOKENS[:sequences]:
+    for length, adapter in zip(_TEXT_TOKENS[:sequences], itertools.cycle(adapters)):
         if (length := min(length, tokens - taken * BLOCK_TOKENS)) > 0:
             prompt = source.choices(range(model.architecture.vocab_size), k=length)
-            texts.append(text := Sequence(TokenRequest(prompt, 1)))
+            texts.append(text := Sequence(TokenRequest(prompt, 1, adapter=adapter)))
             text.blocks = array("i", range(taken, taken := taken + blocks_for(length)))[::-1]
     states, nothing = {}, torch.zeros(1, dtype=torch.long, device=model.device)
     while unfinished := [each for each in texts if each.computed < len(each.tokens)]:

@@ -6,7 +6,7 @@ sequence that turns out to have ended has wasted one row.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -47,10 +47,12 @@ class Engine:
         context_tokens: int,
         overlap: bool,
         speculation: bool,
+        adapters: Collection[str],
     ) -> None:
         self.context_tokens = context_tokens
         self.vocab_size = model.architecture.vocab_size
         self._model = model
+        self._adapters = adapters
         self._runner = runner
         self._pool = pool
         self._scheduler = scheduler
@@ -66,7 +68,7 @@ class Engine:
         return bool(self._scheduler.running or self._scheduler.waiting)
 
     def add(self, request: TokenRequest) -> Sequence:
-        sequence = new_sequence(request, self.context_tokens, self.vocab_size)
+        sequence = new_sequence(request, self.context_tokens, self.vocab_size, self._adapters)
         self._scheduler.waiting.append(sequence)
         return sequence
 

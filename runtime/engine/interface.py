@@ -1,10 +1,11 @@
 """What the Triton adapter needs of an engine."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from headrace.core.errors import InvalidRequest, RequestError
+from headrace.core.errors import InvalidRequest, RequestError, quote
 from headrace.core.requests import TokenRequest
 from headrace.runtime.engine.sequence import Sequence
 
@@ -49,7 +50,9 @@ class TokenEngine(Protocol):
     def stats(self) -> EngineStats: ...
 
 
-def new_sequence(request: TokenRequest, context_tokens: int, vocab_size: int) -> Sequence:
+def new_sequence(
+    request: TokenRequest, context_tokens: int, vocab_size: int, adapters: Collection[str]
+) -> Sequence:
     """Check a request, since a bad id would fail a whole step. Its answer ends with the context."""
     room = context_tokens - len(request.prompt)
     if not request.prompt or room < 1:
@@ -57,6 +60,8 @@ def new_sequence(request: TokenRequest, context_tokens: int, vocab_size: int) ->
             f"the prompt has {len(request.prompt)} tokens; it needs at least one, and the "
             f"context holds {context_tokens}, answer included"
         )
+    if request.adapter and request.adapter not in adapters:
+        raise InvalidRequest(f"this model holds no adapter {quote(request.adapter)}")
     words = request.stop_sequences + request.banned_sequences
     ids = [*request.prompt, request.end_id or 0, *itertools.chain(*words)]
     for token in (min(ids), max(ids)):

@@ -7,6 +7,7 @@ import torch
 
 from headrace.core.checkpoint import Architecture
 from headrace.core.errors import SetupError
+from headrace.runtime.engine.adapters import Adapters
 from headrace.runtime.engine.attention import PlainRunner, cache_shape
 from headrace.runtime.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from headrace.runtime.engine.check import check_runner
@@ -30,7 +31,8 @@ def load_engine(folder: Path, options: EngineOptions) -> Engine:
     capability = torch.cuda.get_device_capability() if on_gpu else (0, 0)
     kernels = capability >= _KERNELS_FROM if options.kernels is None else options.kernels
     scaled = kernels and (not on_gpu or capability >= _FP8_CORES_FROM)
-    model = Model(open_weights(folder, options.dtype, scaled=scaled), architecture)
+    model = Model(weights := open_weights(folder, options.dtype, scaled=scaled), architecture)
+    adapters = Adapters(options.adapters, weights, architecture) if options.adapters else None
 
     limits = (architecture.context_tokens, options.context_tokens, options.kv_cache_tokens)
     context_tokens = min(limit for limit in limits if limit)
@@ -42,13 +44,19 @@ def load_engine(folder: Path, options: EngineOptions) -> Engine:
     step_tokens = options.max_batch_tokens or _BATCH_TOKENS[model.device.type]
     scheduler = Scheduler(pool, options.max_batch_size, step_tokens, architecture.short_tokens)
 
-    runner: Runner = PlainRunner(model, cache)
+    runner: Runner = PlainRunner(model, cache, adapters)
     if kernels:
         from headrace.runtime.engine.fast.runner import FastRunner
 
         sequences, graphs = scheduler.max_batch_size, on_gpu and options.graphs is not False
-        runner = FastRunner(model, cache, context_tokens, sequences, step_tokens, graphs=graphs)
+        runner = FastRunner(
+            model, cache, context_tokens, sequences, step_tokens, graphs=graphs, adapters=adapters
+        )
         check_runner(runner, model, cache, sequences, min(context_tokens, step_tokens))
+        if adapters:
+            check_runner(
+                runner, model, cache, sequences, min(context_tokens, step_tokens), adapters
+            )
     return Engine(
         model,
         runner,
@@ -57,6 +65,7 @@ def load_engine(folder: Path, options: EngineOptions) -> Engine:
         context_tokens=context_tokens,
         overlap=on_gpu if options.overlap is None else options.overlap,
         speculation=options.speculation,
+        adapters=options.adapters,
     )
 
 

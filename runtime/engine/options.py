@@ -1,6 +1,8 @@
 """How an engine is to be run."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,3 +21,5 @@ class EngineOptions:
     kernels: bool | None = None
     graphs: bool | None = None
     overlap: bool | None = None
+    adapters: Mapping[str, Path] = field(default_factory=dict)
+    """The folder of each, by its name."""

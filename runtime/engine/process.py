@@ -53,6 +53,7 @@ class EngineProcess:
             raise SetupError(problem)
         self._context_tokens, self._vocab_size, stats = loaded
         self._news = News(0, stats, [], [])
+        self._adapters = options.adapters
         self._sent = 0
         self._keys = itertools.count()
         self._open: dict[int, Sequence] = {}
@@ -64,7 +65,7 @@ class EngineProcess:
         return bool(self._open) or self._news.commands < self._sent
 
     def add(self, request: TokenRequest) -> Sequence:
-        sequence = new_sequence(request, self._context_tokens, self._vocab_size)
+        sequence = new_sequence(request, self._context_tokens, self._vocab_size, self._adapters)
         self._key_of[sequence] = key = next(self._keys)
         self._open[key] = sequence
         self._send(key, request)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -42,6 +43,8 @@ class Weights:
         self._make_fp8 = make_scaled_linear if scaled else make_emulated_linear
         self.device = device
         self.dtype = dtype
+        self.modules_of: WeakKeyDictionary[Linear, tuple[str, ...]] = WeakKeyDictionary()
+        """Those that each product joins."""
         self._folder = folder
         self._files: dict[str, tuple[Any, str]] = {}
         """By each tensor's plain name: its file, and its name there."""
@@ -113,8 +116,11 @@ class Weights:
             bias = torch.cat([self.stored(f"{module}.bias") for module in modules])
         weight = self._joined(modules)
         if isinstance(weight, Tensor):
-            return make_linear(weight, bias, self.dtype)
-        return self._make_fp8(weight, bias, self.dtype)
+            linear = make_linear(weight, bias, self.dtype)
+        else:
+            linear = self._make_fp8(weight, bias, self.dtype)
+        self.modules_of[linear] = modules
+        return linear
 
     def expert_linear(self, count: int, *modules: str) -> ExpertLinear:
         """The same for `count` experts. They share the largest of their static input scales."""

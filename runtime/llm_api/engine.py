@@ -10,7 +10,7 @@ import queue
 import tempfile
 import threading
 import traceback
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,10 +31,24 @@ _STATS_PERIOD_S = 0.1
 
 
 class LlmApiEngine:
-    def __init__(self, folder: Path, settings: LlmApiSettings, **extra: Any) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: LlmApiSettings,
+        adapters: Mapping[str, Path] | None = None,
+        **extra: Any,
+    ) -> None:
         self._library = importlib.import_module("tensorrt_llm")
         self._view = tempfile.TemporaryDirectory(prefix="headrace-checkpoint-")
         write_view(folder, Path(self._view.name))
+        self._adapters: dict[str, Any] = {}
+        if adapters:
+            from headrace.runtime.llm_api.adapters import show_adapters  # which imports torch
+
+            (out := Path(self._view.name, "headrace-adapters")).mkdir()
+            extra["lora_config"], self._adapters = show_adapters(
+                adapters, Architecture.read(folder), out, settings.max_batch_size
+            )
         self._llm = self._library.LLM(**llm_arguments(Path(self._view.name), settings), **extra)
         self._sampler = llm_api_sampler(speculation=settings.speculation)
         self._context_tokens = settings.context_tokens
@@ -54,7 +68,7 @@ class LlmApiEngine:
         return bool(self._results)
 
     def add(self, request: TokenRequest) -> Sequence:
-        sequence = new_sequence(request, self._context_tokens, self._vocab_size)
+        sequence = new_sequence(request, self._context_tokens, self._vocab_size, self._adapters)
         # The contract cannot tell a seed of 0 from none.
         fitted = self._sampler.fit(sequence.request, has_own_seed=request.sampling.seed != 0)
         arguments = sampling_arguments(fitted)
@@ -111,7 +125,11 @@ class LlmApiEngine:
         try:
             parameters = self._library.SamplingParams(**arguments)
             result = self._llm.generate_async(
-                request.prompt, parameters, streaming=True, cache_salt=request.cache_salt or None
+                request.prompt,
+                parameters,
+                streaming=True,
+                cache_salt=request.cache_salt or None,
+                lora_request=self._adapters.get(request.adapter),
             )
         except ValueError as error:
             raise InvalidRequest(str(error)) from None

@@ -11,7 +11,7 @@ import triton_python_backend_utils as pb_utils
 from headrace.core.config.schema import Checkpoint
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import Code, RequestError, SetupError
-from headrace.runtime.settings import Settings, from_parameters
+from headrace.runtime.settings import Settings, WithAdapters, from_parameters
 
 Arguments = dict[str, str]
 Request = Any
@@ -53,6 +53,10 @@ def locate(checkpoint: Located, arguments: Arguments) -> Located:
     if not checkpoint.source.startswith("."):
         return checkpoint
     return checkpoint.model_copy(update={"source": str(own_path(checkpoint.source, arguments))})
+
+
+def adapter_folders(settings: WithAdapters, arguments: Arguments) -> dict[str, Path]:
+    return {name: locate(each, arguments).open() for name, each in settings.adapters.items()}
 
 
 def from_triton(tensors: Iterable[Any]) -> list[Tensor]:

@@ -15,8 +15,9 @@ class LlmModel(EngineModel):
         settings = backend.locate(backend.read_settings(LlmSettings, arguments), arguments)
         options = EngineOptions(
             **settings.model_dump(
-                exclude={"source", "revision", "max_queue_size", "token_group_ms"}
+                exclude={"adapters", "source", "revision", "max_queue_size", "token_group_ms"}
             ),
+            adapters=backend.adapter_folders(settings, arguments),
             gpu_memory_share=float(os.environ.get(GPU_SHARE_VARIABLE, "1")),
         )
         self._engine = EngineProcess(fetch_llm(settings), options, settings.token_group_ms / 1000)

@@ -23,7 +23,9 @@ class LlmApiModel(EngineModel):
         if (ranks := settings.tensor_parallel * settings.pipeline_parallel) > 1:
             os.environ.update(environment_for(Architecture.read(folder)))
             extra["_mpi_session"] = _join_ranks(ranks)
-        self._engine = LlmApiEngine(folder, settings, **extra)
+        self._engine = LlmApiEngine(
+            folder, settings, backend.adapter_folders(settings, arguments), **extra
+        )
         self.serve(self._engine, settings.max_queue_size, arguments)
 
     def finalize(self) -> None:

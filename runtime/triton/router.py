@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -41,7 +42,7 @@ class RouterModel:
         backend.read_settings(Section, arguments)
         routes = Routes.model_validate_json(backend.own_path(ROUTES_FILE, arguments).read_bytes())
         self._models = routes.models
-        self._table = IntentTable(routes.intents, routes.default_intent)
+        self._table = IntentTable(routes.intents, routes.default_intent, routes.adapter_bases)
         self._codecs = {
             name: TextCodec(fetch_text_files(backend.locate(llm, arguments)), llm.context_tokens)
             for name, llm in routes.models.items()
@@ -81,7 +82,8 @@ class RouterModel:
         completion = Completion(self._codecs[route.model], request, route.intent)
         llm = self._models[route.model]
         sampler = self._samplers[route.model]
-        asked = sampler.fit(completion.token_request, has_own_seed=request.has_own_seed)
+        asked = replace(completion.token_request, adapter=route.adapter)
+        asked = sampler.fit(asked, has_own_seed=request.has_own_seed)
         with closing(_generate(route.model, llm, asked)) as responses:
             for new_tokens in responses:
                 if sender.is_cancelled():
@@ -107,7 +109,7 @@ def _outputs(event: TextEvent, route: Route) -> list[Tensor]:
         "num_input_tokens": 0,
         "num_output_tokens": 0,
         "intent": (route.intent_name or "").encode(),
-        "routed_model": route.model.encode(),
+        "routed_model": route.answerer.encode(),
     }
     return [
         given.get(name) or Tensor(name, spec.datatype, (1,), [defaults[name]])

@@ -201,4 +201,5 @@ class Directory:
 
 
 def _places(replica: Replica) -> set[tuple[str, str]]:
-    return {(name, each.pool) for name, each in replica.spec.memberships.items()}
+    spec = replica.spec
+    return {(name, each.pool) for name, each in spec.memberships.items() if spec.serves(name)}

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from headrace.control.local.plan import plan_slots
-from headrace.control.local.supervisor import Supervisor
+from headrace.control.local.versions import check_same_text
 from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.scheduler.pipeline.codecs import Codecs
@@ -89,17 +89,14 @@ async def test_local_pool_with_another_tokenizer_comes_and_the_old_goes_with_no_
     assert "Traceback" not in served.log
 
 
-async def test_reload_may_not_change_the_tokenizer_of_a_running_pool(tmp_path):
+def test_reload_may_not_change_the_tokenizer_of_a_running_pool(tmp_path):
     config = Config.model_validate(
         {"models": {"chat": {"source": str(write_sentencepiece_model(tmp_path))}}}
     )
-    supervisor = Supervisor(
-        config.model_copy(update={"store": "unused"}), Codecs.load(config), None
-    )
+    running = Codecs.load(config)
     give_another_tokenizer(tmp_path)
     with pytest.raises(SetupError, match="another tokenizer than the running pool local"):
-        async with supervisor.changing(config, Codecs.load(config)):
-            pass
+        check_same_text(config, config, "local", running, Codecs.load(config))
 
 
 def test_pool_that_is_added_gets_the_free_gpus_and_its_share_of_the_cores():

@@ -146,6 +146,8 @@ class _Hub:
         await self._fleet.change(replicas, setup.config, partial(self._examine_texts, setup))
         self._setup = setup
         self._arbiter_host.configure(setup.config.gateway)
+        known = self._fleet.replicas  # one of ours may have restarted meanwhile, on other ports
+        replicas = [known[each.name].spec for each in replicas]
         _, late = await self._ask_all(self._configuration(replicas), _CHANGE_TIMEOUT_S)
         for worker in late:
             worker.process.kill()

@@ -146,6 +146,8 @@ class _Worker:
                 await fleet.add(*(each.spec for each in states if not fleet.has(each.spec)))
             finally:
                 self._has_fleet.set()
+            for state in states:
+                fleet.replicas[state.spec.name].spec = state.spec
             for name in fleet.replicas.keys() - {each.spec.name for each in states}:
                 fleet.start_removing(name)
             self._follow_health(list(self._known.values()))

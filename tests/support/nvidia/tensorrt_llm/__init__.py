@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from tensorrt_llm import loader, sampler
+from tensorrt_llm import loader, lora_helper, sampler
 from tensorrt_llm.llmapi import mpi_session
 from tensorrt_llm.llmapi.llm_args import TorchLlmArgs
 
@@ -90,6 +90,7 @@ class LLM:
         self.model = loader.load(Path(args.model))
         self.max_seq_len = min(args.max_seq_len, args.kv_cache_config.max_tokens or 1 << 30)
         self.results = []
+        self._loras = {}
         self.stepping = threading.Event()
         """Clear it for a long prefill, during which a call for statistics waits."""
         self.stepping.set()
@@ -100,13 +101,26 @@ class LLM:
         if self._session:
             self._session.submit_sync(loader.load_as_worker, args.model, args.tensor_parallel_size)
 
-    def generate_async(self, inputs, sampling_params=None, *, streaming=False, cache_salt=None):
+    def generate_async(
+        self, inputs, sampling_params=None, *, streaming=False, cache_salt=None, lora_request=None
+    ):
         if self.args.skip_tokenizer_init and sampling_params.end_id is None:
             raise ValueError("tokenizer is required to reset end_id if it is None")
         if len(inputs) > self.args.max_num_tokens and not self.args.enable_chunked_prefill:
             raise ValueError("the prompt should not exceed max_num_tokens")
         self.results.append(Result(self, inputs, sampling_params, cache_salt))
+        self.results[-1].lora = lora_request and self._lora_weights(lora_request)
         return self.results[-1]
+
+    def _lora_weights(self, request):
+        """A number that it has seen is never loaded again, whatever the path."""
+        if not self.args.lora_config:
+            raise RuntimeError("LoRA is not enabled")
+        if request.lora_int_id not in self._loras:
+            self._loras[request.lora_int_id] = lora_helper.load(
+                Path(request.lora_path), self.args.lora_config, Path(self.args.model)
+            )
+        return self._loras[request.lora_int_id]
 
     def get_stats(self, timeout=2):
         self.asked_for_stats.set()

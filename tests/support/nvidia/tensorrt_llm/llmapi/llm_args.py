@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from tensorrt_llm.lora_helper import LoraConfig
+
 
 class SamplerType(StrEnum):
     TRTLLMSampler = "TRTLLMSampler"
@@ -40,4 +42,5 @@ class TorchLlmArgs(Strict):
     disable_overlap_scheduler: bool = False
     sampler_type: SamplerType = Field(SamplerType.auto, strict=False)
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    lora_config: LoraConfig | None = None
     speculative_config: NGramDecodingConfig | None = None

@@ -1,7 +1,6 @@
 """Quantizing a checkpoint to FP8 with NVIDIA's ModelOpt."""
 
 import copy
-import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterable
@@ -20,7 +19,7 @@ from headrace.core.checkpoint import Architecture, read_settings
 from headrace.core.config.engines import Quantization
 from headrace.core.decoder_settings import text_settings
 from headrace.core.errors import SetupError
-from headrace.core.fp8 import TEXT_PREFIXES, Fp8Format
+from headrace.core.fp8 import Fp8Format
 from headrace.core.hub import TOKENIZER_FILES, files_in
 from headrace.core.rope import Rope, older_spelling
 from headrace.core.tensors import HEAD, check_tensors
@@ -100,38 +99,37 @@ def _load(source: Path, architecture: Architecture) -> Any:
     """Of a multimodal checkpoint, only the text model."""
     held = held_tensors(source)
     check_tensors(architecture, held, str(source))
-    whole = read_settings(source / "config.json")
-    settings = text_settings(whole)
-    stated = {
-        key: value
-        for key, value in settings.items()
-        if value is not None or key in whole.get("text_config", whole)
-    }
-    stated |= older_spelling(settings) | {
-        "model_type": architecture.family.model_type,
-        "architectures": [architecture.family.name],
-    }
-    if experts := stated.pop("num_local_experts", None):  # transformers 5 renamed Qwen's key
-        stated["num_experts" if "num_experts" in stated else "num_local_experts"] = experts
-    if HEAD in held and _has_own_head(source):  # which transformers 4 would drop
-        stated["tie_word_embeddings"] = False
-    config = transformers.AutoConfig.for_model(**stated)
-    half = "float16" in (whole.get("dtype"), whole.get("torch_dtype"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    config = _config(source, architecture, has_own_head=HEAD in held and _has_own_head(source))
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
         source,
         config=config,
-        dtype=torch.float16 if half else torch.bfloat16,
+        dtype=torch.float16 if config.dtype == torch.float16 else torch.bfloat16,
         device_map="auto" if torch.cuda.is_available() else None,
-        key_mapping={f"^{re.escape(prefix)}": plain for prefix, plain in TEXT_PREFIXES.items()},
+        key_mapping={r"^model\.language_model\.": "model."},  # it strips the older prefix itself
+        output_loading_info=True,
         trust_remote_code=False,
         use_safetensors=True,
     )
+    if missing := report["missing_keys"]:  # which it has filled with random numbers
+        raise SetupError(f"transformers cannot find {missing[0]} in {source}; save it again")
     if (experts := architecture.experts) and experts.names.stacked:
         for block, names in architecture.blocks.items():
             for name in names if block.endswith(experts.names.block) else ():
                 stack = model.get_submodule(f"{block}.{name}")
                 model.set_submodule(f"{block}.{name}", _as_linear(stack))
     return model
+
+
+def _config(source: Path, architecture: Architecture, *, has_own_head: bool) -> Any:
+    """The text model's settings, spelled as transformers 4 needs them."""
+    whole, family = read_settings(source / "config.json"), architecture.family
+    stated = dict(whole.get("text_config") or whole) | older_spelling(text_settings(whole))
+    stated |= {"model_type": family.model_type, "architectures": [family.name]}
+    if architecture.experts and "num_experts" in family.defaults:  # version 5 renamed it
+        stated["num_experts"] = architecture.experts.count
+    if has_own_head:  # or it would be dropped
+        stated["tie_word_embeddings"] = False
+    return transformers.AutoConfig.for_model(**stated)
 
 
 def _has_own_head(source: Path) -> bool:

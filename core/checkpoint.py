@@ -119,8 +119,7 @@ class Architecture:
         dense = mixture = (*self.family.gate_up, "down_proj")
         if experts := self.experts:
             parts = (*experts.names.gate_up, experts.names.down)
-            numbers = range(1 if experts.names.stacked else experts.count)
-            mixture = tuple(part.format(number) for number in numbers for part in parts)
+            mixture = tuple(experts.names.of_all(parts, experts.count))
         blocks = {}
         for layer in range(self.layers):
             blocks[f"model.layers.{layer}.self_attn"] = attention

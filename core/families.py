@@ -4,7 +4,7 @@ A family says how it differs from Llama: which keys of config.json it reads, wha
 called, and a few switches. docs/engine.md shows how to add one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,11 @@ class ExpertNames:
     @property
     def stacked(self) -> bool:
         return "{}" not in self.down
+
+    def of_all(self, parts: Sequence[str], count: int) -> list[str]:
+        """The modules that hold these parts of `count` experts, one expert after another."""
+        numbers = range(1 if self.stacked else count)
+        return [part.format(number) for number in numbers for part in parts]
 
 
 @dataclass(frozen=True, slots=True)

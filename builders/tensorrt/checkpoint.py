@@ -6,6 +6,7 @@ result equal to ModelOpt's.
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +14,18 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from headrace.builders.tensorrt.families import family_settings
 from headrace.builders.tensorrt.limits import check_compilable, check_parallelism
-from headrace.core.checkpoint import Architecture
-from headrace.core.errors import ConfigError
+from headrace.builders.tensorrt.shards import Projection, Tensors, joined, stacked
+from headrace.core.checkpoint import Architecture, Experts
 from headrace.core.fp8 import MODELOPT_ALGORITHMS
-from headrace.core.rope import Rope
-from headrace.runtime.engine.fp8 import Fp8Weight, to_fp8
 from headrace.runtime.engine.weights import Weights
 
-Tensors = dict[str, Tensor]
-
-# Ours for theirs, and the dimension that tensor parallelism splits. `gate` is not `gate_proj`.
-_LINEARS = {
-    "attention.qkv": (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), 0),
-    "attention.dense": (("self_attn.o_proj",), 1),
-    "mlp.fc": (("mlp.gate_proj",), 0),
-    "mlp.gate": (("mlp.up_proj",), 0),
-    "mlp.proj": (("mlp.down_proj",), 1),
-}
-_NORMS = {"input_layernorm": "input_layernorm", "post_layernorm": "post_attention_layernorm"}
 _HEAD_NORMS = {
     "attention.q_layernorm": "self_attn.q_norm",
     "attention.k_layernorm": "self_attn.k_norm",
 }
-_QWEN_TYPES = {"Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
-_BLOCKS = {"self_attn": ("attention", "input_layernorm"), "mlp": ("mlp", "post_layernorm")}
+_BLOCKS = (("attention", "input_layernorm"), ("mlp", "post_layernorm"))
 
 
 def convert(source: Path, out: Path, tensor_parallel: int, pipeline_parallel: int) -> None:
@@ -56,13 +44,6 @@ def convert(source: Path, out: Path, tensor_parallel: int, pipeline_parallel: in
     (out / "config.json").write_text(json.dumps(converter.config(), indent=2))
 
 
-def _scaling(rope: Rope) -> dict[str, Any] | None:
-    if rope.rope_type == "default":
-        return None
-    keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-    return {key: getattr(rope, key) for key in ("rope_type", *keys)}
-
-
 class _Converter:
     def __init__(self, source: Path, architecture: Architecture, slices: int, stages: int) -> None:
         self._architecture = architecture
@@ -72,9 +53,6 @@ class _Converter:
         self._weights.check(architecture)
         half = self._weights.stored("model.norm.weight").dtype == torch.float16
         self._dtype = torch.float16 if half else torch.bfloat16
-        if architecture.family.name in _QWEN_TYPES and self._has_bias("self_attn.o_proj"):
-            # The builder would drop it, with only a warning.
-            raise ConfigError("a Qwen engine has no bias on o_proj; use the runtime torch")
 
     def tensors(self, stage: int, part: int) -> Tensors:
         """One rank's. A stage numbers its layers from 0."""
@@ -82,123 +60,131 @@ class _Converter:
         tensors = {
             f"transformer.layers.{index}.{name}": tensor
             for index in range(count)
-            for name, tensor in self._layer(f"model.layers.{stage * count + index}", part).items()
+            for name, tensor in self._layer(stage * count + index, part).items()
         }
         if stage == 0:
             embeddings = self._vocabulary(self._weights.embeddings_module, part)
             tensors["transformer.vocab_embedding.weight"] = embeddings
         if stage == self._stages - 1:
             tensors["lm_head.weight"] = self._vocabulary(self._weights.head_module, part)
-            tensors["transformer.ln_f.weight"] = self._plain("model.norm.weight")
+            tensors["transformer.ln_f.weight"] = self._norm("model.norm")
         return tensors
 
     def config(self) -> dict[str, Any]:
         model, fp8 = self._architecture, self._architecture.fp8
-        config = {
-            "architecture": model.family.name,
+        mapping = {
+            "world_size": self._slices * self._stages,
+            "tp_size": self._slices,
+            "pp_size": self._stages,
+        }
+        if model.experts:
+            mapping |= {"moe_tp_size": self._slices, "moe_ep_size": 1}
+        return family_settings(model) | {
             "dtype": str(self._dtype).removeprefix("torch."),
             "logits_dtype": "float32",
             "vocab_size": model.vocab_size,
             "hidden_size": model.hidden_size,
-            "intermediate_size": model.mlp_size,
             "num_hidden_layers": model.layers,
             "num_attention_heads": model.heads,
             "num_key_value_heads": model.kv_heads,
             "head_size": model.head_size,
             "max_position_embeddings": model.context_tokens,
-            "hidden_act": "silu",
             "norm_epsilon": model.norm_epsilon,
             "position_embedding_type": "rope_gpt_neox",
-            "rotary_base": model.ropes[0].rope_theta,
-            "rotary_scaling": _scaling(model.ropes[0]),
-            "attn_bias": self._has_bias("self_attn.q_proj"),
-            "mlp_bias": self._has_bias("mlp.up_proj"),
             "use_parallel_embedding": True,
             "embedding_sharding_dim": 0,
-            "mapping": {
-                "world_size": self._slices * self._stages,
-                "tp_size": self._slices,
-                "pp_size": self._stages,
-            },
+            "mapping": mapping,
             "quantization": {
                 "quant_algo": MODELOPT_ALGORITHMS[fp8.scaling] if fp8 else None,
                 "kv_cache_quant_algo": "FP8" if fp8 and fp8.kv_cache else None,
-                "exclude_modules": ["lm_head", *self._excluded()],
+                "exclude_modules": ["lm_head", *(self._excluded() if fp8 else [])],
             },
         }
-        if model.family.name in _QWEN_TYPES:
-            config |= {
-                "qwen_type": _QWEN_TYPES[model.family.name],
-                "seq_length": model.context_tokens,
-            }
-        return config
 
     def _excluded(self) -> list[str]:
         """With each kept block goes its norm, which the per-channel recipe would make FP8."""
-        fp8 = self._architecture.fp8
+        blocks = list(self._architecture.kept_projections().values())
         patterns = []
-        layers = self._architecture.layers // self._stages
-        for block, kept in (
-            list(self._architecture.kept_projections().items())[: 2 * layers] if fp8 else ()
-        ):
-            *_, index, kind = block.split(".")
-            module, norm = _BLOCKS[kind]
+        for position, kept in enumerate(blocks[: len(blocks) // self._stages]):
+            layer, (module, norm) = f"transformer.layers.{position // 2}", _BLOCKS[position % 2]
             if all(kept):
-                patterns += [f"transformer.layers.{index}.{each}" for each in (f"{module}*", norm)]
+                patterns += [f"{layer}.{module}*", f"{layer}.{norm}"]
+            elif module == "mlp" and self._architecture.experts:
+                patterns.append(f"{layer}.mlp.router")
         return patterns
 
-    def _layer(self, layer: str, part: int) -> Tensors:
-        norms = _NORMS | _HEAD_NORMS if self._architecture.family.normalizes_heads else _NORMS
-        tensors = {
-            f"{name}.weight": self._plain(f"{layer}.{ours}.weight") for name, ours in norms.items()
+    def _layer(self, index: int, part: int) -> Tensors:
+        model, layer = self._architecture, f"model.layers.{index}"
+        norms = {
+            each.replace("post_attention", "post"): each
+            for each in (*model.family.attention_norms, *model.family.mlp_norms)
         }
-        for name, (modules, dim) in _LINEARS.items():
-            linear = self._linear([f"{layer}.{module}" for module in modules], dim, part)
-            tensors |= {f"{name}.{key}": tensor for key, tensor in linear.items()}
-        if (fp8 := self._architecture.fp8) and fp8.kv_cache:
+        if model.family.normalizes_heads:
+            norms |= _HEAD_NORMS
+        modules = {name: {"weight": self._norm(f"{layer}.{ours}")} for name, ours in norms.items()}
+        modules |= self._attention(f"{layer}.self_attn", part)
+        block = model.mlp_block(index)
+        modules |= (
+            self._mixture(block, model.experts, part) if model.experts else self._mlp(block, part)
+        )
+        if model.fp8 and model.fp8.kv_cache:
             scales = torch.stack(self._weights.cache_scales(f"{layer}.self_attn"))
-            tensors["attention.kv_cache_scaling_factor"] = scales.max()[None]
-        return tensors
+            modules["attention"] = {"kv_cache_scaling_factor": scales.max()[None]}
+        return {f"{name}.{key}": each for name in modules for key, each in modules[name].items()}
 
-    def _linear(self, modules: list[str], dim: int, part: int) -> Tensors:
-        def joined(tensors: list[Tensor], dim: int | None) -> Tensor:
-            pairs = zip(modules, tensors, strict=True)
-            return torch.cat([self._share(module, each, dim, part) for module, each in pairs])
-
-        by_row = 0 if dim == 0 else None
-        tensors = {}
-        if self._weights.optional(f"{modules[0]}.bias") is not None:
-            tensors["bias"] = joined([self._plain(f"{each}.bias") for each in modules], by_row)
-        matrices = [self._weights.matrix(module) for module in modules]
-        if plain := [each.to(self._dtype) for each in matrices if isinstance(each, Tensor)]:
-            return tensors | {"weight": joined(plain, dim)}
-        quantized = [each for each in matrices if isinstance(each, Fp8Weight)]
-        if input_scales := [each.input_scale for each in quantized if each.input_scale is not None]:
-            scale = torch.cat([each.scales for each in quantized]).max()
-            values = [to_fp8(each.values.float(), scale / each.scales[0]) for each in quantized]
-            tensors["weights_scaling_factor"] = scale[None]
-            tensors["activation_scaling_factor"] = torch.stack(input_scales).max()[None]
-        else:
-            values = [each.values for each in quantized]
-            tensors["per_channel_scale"] = joined([each.scales for each in quantized], by_row)
-        return tensors | {"weight": joined(values, dim)}
-
-    def _share(self, module: str, tensor: Tensor, dim: int | None, part: int) -> Tensor:
+    def _attention(self, block: str, part: int) -> dict[str, Tensors]:
         """Where there are more ranks than KV heads, several ranks hold the same head."""
-        if dim is None:
-            return tensor
-        shares = self._slices
-        if module.endswith(("k_proj", "v_proj")):
-            shares = min(shares, self._architecture.kv_heads)
-        return tensor.chunk(shares, dim)[part * shares // self._slices]
+        model, slices = self._architecture, self._slices
+        sizes = [each * model.head_size for each in (model.heads, model.kv_heads, model.kv_heads)]
+        queries, *others = self._projections(block, model.family.qkv, sizes)
+        shares = min(slices, model.kv_heads)
+        own = [each.share_of_outputs(shares, part * shares // slices) for each in others]
+        output = self._projection(f"{block}.o_proj")
+        return {
+            "attention.qkv": joined(queries.share_of_outputs(slices, part), *own),
+            "attention.dense": joined(output.share_of_inputs(slices, part)),
+        }
+
+    def _mlp(self, block: str, part: int) -> dict[str, Tensors]:
+        """Their `gate` is our `up_proj`. Where `fc` holds both, that one comes first."""
+        model = self._architecture
+        whole = self._projections(block, model.family.gate_up, [model.mlp_size] * 2)
+        gate, up = (each.share_of_outputs(self._slices, part) for each in whole)
+        down = joined(self._projection(f"{block}.down_proj").share_of_inputs(self._slices, part))
+        if len(model.family.gate_up) == 1:
+            return {"mlp.fc": joined(up, gate), "mlp.proj": down}
+        return {"mlp.fc": joined(gate), "mlp.gate": joined(up), "mlp.proj": down}
+
+    def _mixture(self, block: str, experts: Experts, part: int) -> dict[str, Tensors]:
+        """Every rank holds a slice of every expert."""
+        names, count = experts.names, experts.count
+        sizes = [experts.size] * 2 * count
+        firsts = self._projections(block, names.of_all(names.gate_up, count), sizes)
+        firsts = [each.share_of_outputs(self._slices, part) for each in firsts]
+        sizes = [self._architecture.hidden_size] * count
+        downs = self._projections(block, names.of_all([names.down], count), sizes)
+        pairs = zip(firsts[::2], firsts[1::2], strict=True)
+        return {
+            "mlp.router": {"weight": self._weights.vector(f"{block}.{names.router}.weight")},
+            "mlp.fc": stacked([joined(up, gate) for gate, up in pairs]),
+            "mlp.proj": stacked(
+                [joined(each.share_of_inputs(self._slices, part)) for each in downs]
+            ),
+        }
+
+    def _projections(self, block: str, names: Sequence[str], sizes: list[int]) -> list[Projection]:
+        """One of each size, whether the checkpoint holds them apart or joined."""
+        found = [self._projection(f"{block}.{name}") for name in names]
+        return found[0].split(sizes) if len(found) == 1 else found
+
+    def _projection(self, module: str) -> Projection:
+        return Projection.read(self._weights, module, self._dtype)
 
     def _vocabulary(self, module: str, part: int) -> Tensor:
-        table = self._plain(f"{module}.weight")
+        table = self._weights.vector(f"{module}.weight").to(self._dtype)
         padded = torch.nn.functional.pad(table, (0, 0, 0, -len(table) % self._slices))
         return padded.chunk(self._slices)[part]
 
-    def _plain(self, name: str) -> Tensor:
-        return self._weights.stored(name).to(self._dtype)
-
-    def _has_bias(self, module: str) -> bool:
-        return self._weights.optional(f"model.layers.0.{module}.bias") is not None
+    def _norm(self, module: str) -> Tensor:
+        weight = self._weights.vector(f"{module}.weight") + self._architecture.family.norm_offset
+        return weight.to(self._dtype)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from headrace.builders.tensorrt.families import WINDOWS_KEY
 from headrace.core.checkpoint import read_settings
 from headrace.core.config.schema import Llm
 from headrace.core.errors import SetupError
@@ -48,6 +49,8 @@ class BuiltEngine:
     max_batch_tokens: int
     paged_context: bool
     draft_tokens: int
+    windows: tuple[int | None, ...] = ()
+    """Each layer's, if any has one. An engine applies them only if its server is told to."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -61,6 +64,7 @@ class BuiltEngine:
                 max_batch_tokens=build["max_num_tokens"],
                 paged_context=build["plugin_config"]["use_paged_context_fmha"],
                 draft_tokens=build["max_draft_len"],
+                windows=tuple(settings["pretrained_config"].get(WINDOWS_KEY, ())),
             )
         except (KeyError, TypeError):
             raise SetupError(f"{folder} holds no config.json of a TensorRT-LLM engine") from None

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 
+from headrace.builders.tensorrt.families import can_speculate, is_qwen, uncompilable_features
 from headrace.core.checkpoint import Architecture
 from headrace.core.config.engines import EngineSettings, Runtime
 from headrace.core.errors import ConfigError, SetupError
-from headrace.core.families import LLAMA, QWEN2, QWEN3
+from headrace.core.families import GEMMA3, PHI3
 
 _MAX_SUGGESTED = 8
 _FIRST_WITH_FP8 = 8.9
@@ -21,13 +22,17 @@ def check_runtime(runtime: Runtime, architecture: Architecture, pipeline_paralle
         _check_loadable(architecture)
 
 
-def check_speculation(engine: EngineSettings, model: Architecture) -> None:
+def check_speculation(engine: EngineSettings, model: Architecture | None) -> None:
     if not engine.speculation:
         return
     if engine.runtime == "tensorrt-llm-api" and engine.pipeline_parallel > 1:
         raise ConfigError("tensorrt-llm-api cannot speculate across pipeline stages; drop one")
+    if model is None:
+        return
     if engine.runtime == "tensorrt-llm" and _has_per_channel_attention(model):
         raise _needs_other_attention("speculation")
+    if engine.runtime == "tensorrt-llm" and not can_speculate(model):
+        raise _needs("tensorrt-llm-api or torch", "speculation with Gemma, Phi-3 or a window")
 
 
 def check_pool(runtimes: Collection[Runtime]) -> None:
@@ -55,9 +60,11 @@ def check_gpu(model: Architecture, compute_capability: str) -> None:
 
 
 def check_parallelism(model: Architecture, tensor_parallel: int, pipeline_parallel: int) -> None:
+    mlp_size = model.experts.size if model.experts else model.mlp_size
+
     def splits(ways: int) -> bool:
         whole_heads = model.kv_heads % ways == 0 or ways % model.kv_heads == 0
-        return whole_heads and model.heads % ways == 0 and model.mlp_size % ways == 0
+        return whole_heads and model.heads % ways == 0 and mlp_size % ways == 0
 
     if not splits(tensor_parallel):
         raise ConfigError(
@@ -74,17 +81,23 @@ def check_parallelism(model: Architecture, tensor_parallel: int, pipeline_parall
 
 
 def check_compilable(architecture: Architecture, pipeline_parallel: int) -> None:
-    if architecture.family not in (LLAMA, QWEN2, QWEN3):
-        raise _needs("tensorrt-llm-api", architecture.family.name)
-    if any(architecture.windows) or architecture.ropes[0].rope_type not in ("default", "llama3"):
-        raise _needs("tensorrt-llm-api", "sliding windows, or this RoPE scaling")
+    if feature := next(uncompilable_features(architecture, pipeline_parallel), None):
+        raise _needs("tensorrt-llm-api or torch", feature)
     if architecture.fp8 is None:
         return
     architecture.require_readable_weights()
     kept = list(architecture.kept_projections().values())
     if any(any(block) and not all(block) for block in kept):
         raise _needs("torch", "a block that is only partly FP8")
-    if architecture.family.name.startswith("Qwen") and _has_per_channel_attention(architecture):
+    _check_experts(architecture)
+    if architecture.experts and any(any(block) for block in kept[1::2]):
+        raise _needs("tensorrt-llm-api or torch", "FP8 with some layers' experts in 16 bits")
+    if architecture.family in (GEMMA3, PHI3) and architecture.fp8.scaling == "per-channel":
+        raise ConfigError(
+            f"this runtime cannot take {architecture.family.name} in per-channel FP8; use the "
+            "per-tensor recipe, or the runtime tensorrt-llm-api"
+        )
+    if is_qwen(architecture) and _has_per_channel_attention(architecture):
         raise _needs_other_attention(architecture.family.name.removesuffix("ForCausalLM"))
     # An engine's stages number their layers alike, and share one list of those that are kept.
     if kept != kept[: len(kept) // pipeline_parallel] * pipeline_parallel:
@@ -112,9 +125,21 @@ def _check_loadable(model: Architecture) -> None:
         # It reads these as shell patterns, and would quantize what they should spare.
         if any(each.startswith("re:") and "lm_head" not in each for each in fp8.kept):
             raise ConfigError("no runtime takes block scales with a regular expression in `ignore`")
+    _check_experts(model)
     # It joins all of a block's projections but the last. One that is kept loses the others' scales.
     if any(len(set(block[:-1])) > 1 for block in model.kept_projections().values()):
         raise _needs("torch", "FP8 in only some of q, k and v, or of gate and up")
+
+
+def _check_experts(model: Architecture) -> None:
+    """Neither of TensorRT-LLM's kernels for a mixture has a scale for each channel."""
+    if model.experts and model.fp8 and model.fp8.scaling == "per-channel":
+        kept = model.kept_projections()
+        if not all(all(kept[model.mlp_block(layer)]) for layer in model.experts.layers):
+            raise ConfigError(
+                "this runtime cannot take experts in per-channel FP8, the default recipe; use the "
+                "per-tensor recipe, or the runtime torch"
+            )
 
 
 def _has_per_channel_attention(model: Architecture) -> bool:

@@ -55,6 +55,10 @@ def engine_parameters(path: str, engine: BuiltEngine, settings: EngineSettings) 
     }
     if settings.kv_cache_tokens:
         parameters["max_tokens_in_paged_kv_cache"] = str(settings.kv_cache_tokens)
+    if engine.windows:
+        whole = engine.context_tokens
+        sizes = (min(each or whole, whole) for each in engine.windows)
+        parameters["max_attention_window_size"] = ",".join(map(str, sizes))
     if engine.draft_tokens:
         parameters |= {f"lookahead_{key}": str(value) for key, value in LOOKAHEAD.items()}
     return parameters

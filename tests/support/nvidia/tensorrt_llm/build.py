@@ -41,9 +41,15 @@ def required_tensors(config, stage):
     for index in range(config["num_hidden_layers"] // stages):
         layer = f"transformer.layers.{index}"
         yield from (f"{layer}.input_layernorm.weight", f"{layer}.post_layernorm.weight")
-        if config.get("qwen_type") == "qwen3":
+        is_gemma = config["architecture"] == "Gemma3ForCausalLM"
+        if is_gemma:
+            yield from (f"{layer}.{each}_feedforward_layernorm.weight" for each in ("pre", "post"))
+        if "moe" in config:
+            yield f"{layer}.mlp.router.weight"
+        if is_gemma or config.get("qwen_type") in ("qwen3", "qwen3_moe"):
             yield from (f"{layer}.attention.{each}_layernorm.weight" for each in "qk")
-        for module in (f"{layer}.{name}" for name in LINEARS):
+        has_gate = "moe" not in config and config["architecture"] != "Phi3ForCausalLM"
+        for module in (f"{layer}.{name}" for name in LINEARS if has_gate or name != "mlp.gate"):
             kept = any(fnmatchcase(module, each) for each in quantization["exclude_modules"])
             scales = [] if kept else SCALES[quantization["quant_algo"]]
             yield from (f"{module}.{name}" for name in ["weight", *scales])

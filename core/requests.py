@@ -5,7 +5,7 @@ Those that are made for every request are not frozen, which would triple the cos
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict, get_args
 
@@ -287,4 +287,5 @@ class TextEvent:
     """It comes before `text`, and that before `calls`."""
     calls: Sequence[CallDelta] = ()
     """An answer that does not stream has each call whole, in one piece."""
-    logprobs: Sequence[ScoredToken] = ()
+    logprobs: Iterable[ScoredToken] = ()
+    """They may be made as they are read, which is to be done once, and in the events' order."""

@@ -3,8 +3,10 @@
 Each response has those of its own tokens. The first also has the prompt's.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from headrace.core.contracts.tensors import Inputs, Tensor, TensorSpec
 from headrace.core.errors import InvalidRequest
@@ -45,6 +47,32 @@ OWN_OUTPUTS = (
 )
 
 
+class Rows:
+    """A response's log probabilities, each of which is read only when it is wanted."""
+
+    __slots__ = ("_ids", "_top_values", "_values", "_width")
+
+    def __init__(self, names: _Names, outputs: Mapping[str, Tensor]) -> None:
+        self._values, self._ids, self._top_values = (
+            outputs[name].values if name in outputs else ()
+            for name in (names.values, names.top_ids, names.top_values)
+        )
+        self._width = outputs[names.top_ids].shape[-1] if self._ids else 0
+
+    def __iter__(self) -> Iterator[Logprob]:
+        for index, value in enumerate(self._values):
+            row = slice(index * self._width, (index + 1) * self._width)
+            yield Logprob(value, tuple(zip(self._ids[row], self._top_values[row], strict=True)))
+
+    def covers(self, tokens: int, id_limit: int) -> bool:
+        """Whether it has whole rows for so many tokens, and only ids that a model can have."""
+        ids = np.asarray(self._ids)
+        is_whole = len(self._ids) == len(self._top_values) == len(self._values) * self._width
+        return (
+            is_whole and len(self._values) >= tokens and bool(np.all((ids >= 0) & (ids < id_limit)))
+        )
+
+
 def write_request(request: TokenRequest) -> dict[str, int]:
     scalars: dict[str, int] = {}
     for names, count in _asked(request):
@@ -79,12 +107,21 @@ def read_answer(outputs: Mapping[str, Tensor]) -> list[Logprob]:
     """One for each token of this response."""
     if "sequence_length" not in outputs:
         return []
-    return _read(_ANSWER, outputs)[: outputs["sequence_length"].values[0]]
+    return list(answer_rows(outputs))[: outputs["sequence_length"].values[0]]
 
 
 def read_prompt(outputs: Mapping[str, Tensor]) -> list[Logprob]:
     """One for each token of the prompt but the first, or none if this response lacks them."""
-    return _read(_PROMPT, outputs)
+    return list(prompt_rows(outputs))
+
+
+def answer_rows(outputs: Mapping[str, Tensor]) -> Rows:
+    """With any padding."""
+    return Rows(_ANSWER, outputs)
+
+
+def prompt_rows(outputs: Mapping[str, Tensor]) -> Rows:
+    return Rows(_PROMPT, outputs)
 
 
 def _asked(request: TokenRequest) -> list[tuple[_Names, int]]:
@@ -111,17 +148,3 @@ def _write(names: _Names, logprobs: Sequence[Logprob]) -> list[Tensor]:
         tensors.append(Tensor(names.top_ids, "INT32", shape, [token for token, _ in top]))
         tensors.append(Tensor(names.top_values, "FP32", shape, [value for _, value in top]))
     return tensors
-
-
-def _read(names: _Names, outputs: Mapping[str, Tensor]) -> list[Logprob]:
-    if names.values not in outputs:
-        return []
-    values = outputs[names.values].values
-    if names.top_ids not in outputs:
-        return [Logprob(value) for value in values]
-    ids, width = outputs[names.top_ids].values, outputs[names.top_ids].shape[-1]
-    top = tuple(zip(ids, outputs[names.top_values].values, strict=True))
-    return [
-        Logprob(value, top[index * width : (index + 1) * width])
-        for index, value in enumerate(values)
-    ]

@@ -33,6 +33,8 @@ _INPUT_OF = {
     "prompt_logprobs": "return_prompt_log_probs",
     "adapter": "adapter",
 }
+_GUIDED = "guided_decoding (a response_format, or a required call of a tool)"
+_OPENAI_PARAMS = {"guided_decoding": "response_format", "prompt_logprobs": "echo"}
 
 SETTINGS = (
     *("temperature", "seed", *PENALTIES, "bad_words", "bad_words of several tokens", "min_tokens"),
@@ -88,22 +90,26 @@ class Sampler:
 
     def unhonoured(self, request: TokenRequest, *, has_own_seed: bool) -> list[str]:
         """The names of the settings that `fit` would refuse."""
-        refused = settings_used(request, has_own_seed=has_own_seed) & self.lacks
-        if not refused:
-            return []
-        names = (each for each in SETTINGS if each in refused)
-        return list(dict.fromkeys(_param(each) if each in _CASES else each for each in names))
+        return _names(settings_used(request, has_own_seed=has_own_seed) & self.lacks)
+
+    def refusal(self, settings: frozenset[str]) -> InvalidRequest:
+        """Of a request that uses these, which it lacks."""
+        names = _names(settings)
+        listed = ", ".join(names).replace("guided_decoding", _GUIDED)
+        refusal = InvalidRequest(
+            f"this model would not honour {listed} as given: it runs on {self.name}"
+        )
+        refusal.param = _OPENAI_PARAMS.get(names[0], _param(names[0]))
+        return refusal
 
     def fit(self, request: TokenRequest, *, has_own_seed: bool) -> TokenRequest:
         """The request to send so that all of it is honoured. It raises where there is none."""
-        if not self.lacks:
-            return request
-        if names := self.unhonoured(request, has_own_seed=has_own_seed):
-            refusal = InvalidRequest(
-                f"this model would not honour {', '.join(names)} as given: it runs on {self.name}"
-            )
-            refusal.param = _param(names[0])
-            raise refusal
+        if refused := self.lacks and settings_used(request, has_own_seed=has_own_seed) & self.lacks:
+            raise self.refusal(refused)
+        return self.adapt(request)
+
+    def adapt(self, request: TokenRequest) -> TokenRequest:
+        """As `fit`, for a request that is known to use nothing that it lacks."""
         if "seed" in self.lacks:  # a seed that we drew, which the model would take for a client's
             request = replace(request, sampling=replace(request.sampling, seed=0))
         if request.answered_tokens and "resuming" in self.lacks:  # they make no difference
@@ -179,6 +185,11 @@ def _decoding_mode(parameters: dict[str, str]) -> str:
         return "lookahead"  # an engine that was built for it overrides the default
     beams = parameters.get("max_beam_width", "")
     return "beam_search" if beams.isdecimal() and beams not in ("0", "1") else "top_k_top_p"
+
+
+def _names(settings: frozenset[str]) -> list[str]:
+    names = (each for each in SETTINGS if each in settings)
+    return list(dict.fromkeys(_param(each) if each in _CASES else each for each in names))
 
 
 def _param(setting: str) -> str:

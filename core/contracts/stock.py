@@ -11,6 +11,8 @@ from typing import Any, Literal, Self
 
 from headrace.core.contracts import text
 from headrace.core.contracts.model_config import ModelConfig, wire_datatype
+from headrace.core.contracts.samplers import BUILT_IN, Sampler
+from headrace.core.contracts.shared import GUIDE_INPUTS, PENALTIES
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import InvalidRequest
 from headrace.core.requests import TextRequest, TokenRequest
@@ -25,6 +27,10 @@ _MARKS: dict[str, Kind] = {
 _ALWAYS_SENT = {"text_input", *_MARKS}
 _WISHES = ("return_finish_reason", "return_num_output_tokens")
 _READ_OUTPUTS = ("text_output", "finish_reason", "num_output_tokens")
+_ONLY_WITH_TOKEN_IDS = frozenset(
+    {"adapter", "logit_bias", "logprobs", "prompt_logprobs", "resuming", "top_logprobs"}
+)
+_BY_INPUT = ("temperature", "seed", *PENALTIES, "bad_words", "min_tokens", "min_p")
 _OLDER_NAMES = {"seed": "random_seed", "min_tokens": "min_length"}
 # The fields of vLLM's SamplingParams, over its releases, and the backend's own `lora_name`.
 _VLLM_SETTINGS = frozenset(
@@ -75,6 +81,24 @@ class TextModel:
             or bool(accumulates and accumulates.string_value.lower() in ("true", "yes", "1", "t")),
         )
 
+    @property
+    def takes_end_id(self) -> bool:
+        return self.kind == "vllm" or "end_id" in self.datatypes
+
+    def through(self, sampler: Sampler) -> Sampler:
+        """What is left of its engine's sampler, with only this model's inputs to reach it by.
+
+        The vLLM backend's name for a guide differs between releases, which it does not declare.
+        """
+        if self.kind == "vllm":
+            lacks = _ONLY_WITH_TOKEN_IDS | {"guided_decoding"}
+            return Sampler("Triton's vLLM backend", lacks)
+        missing = {each for each in _BY_INPUT if not self._input_for(each)}
+        if not self.datatypes.keys() >= set(GUIDE_INPUTS):
+            missing.add("guided_decoding")
+        name = "a model that takes text" if sampler.name == BUILT_IN.name else sampler.name
+        return Sampler(name, sampler.lacks | missing | _ONLY_WITH_TOKEN_IDS)
+
     def reads_parameter(self, name: str) -> bool:
         """The vLLM backend also takes its settings as a request's parameters."""
         return self.kind == "vllm" and name in _VLLM_SETTINGS
@@ -110,13 +134,19 @@ class TextModel:
         if not asked.sampling.greedy:  # with neither top_k nor top_p, TensorRT-LLM is greedy
             values[f"{prefix}top_p"] = 1.0
         for setting, value in settings.items():
-            names = (prefix + setting, _OLDER_NAMES.get(setting, ""))
-            name = next((each for each in names if each in self.datatypes), None)
-            if name:
+            if name := self._input_for(setting):
                 values[name] = value
             elif setting != "seed" or request.has_own_seed:
                 raise InvalidRequest(f"{_as_asked(setting, value)} is not supported by this model")
+        if guide := asked.guide:
+            values["guided_decoding_guide_type"] = guide.kind.encode()
+            values |= {"guided_decoding_guide": guide.text.encode()} if guide.text else {}
         return values
+
+    def _input_for(self, setting: str) -> str | None:
+        prefix = "sampling_param_" if self.kind == "llm api" else ""
+        names = (prefix + setting, _OLDER_NAMES.get(setting, ""))
+        return next((each for each in names if each in self.datatypes), None)
 
     def _tensor(self, name: str, value: Any) -> Tensor:
         values = [each.encode() for each in value] if isinstance(value, tuple) else [value]
@@ -137,7 +167,7 @@ def _settings(request: TextRequest, asked: TokenRequest) -> dict[str, Any]:
     }
     if not sampling.greedy:
         settings |= {"temperature": sampling.temperature, "top_k": sampling.top_k}
-        settings["top_p"] = sampling.top_p < 1 and sampling.top_p
+        settings |= {"top_p": sampling.top_p < 1 and sampling.top_p, "min_p": sampling.min_p}
     settings = {name: value for name, value in settings.items() if value}
     if not sampling.greedy and (sampling.seed or request.has_own_seed):
         settings["seed"] = sampling.seed % 2**63

@@ -22,6 +22,7 @@ from headrace.runtime.engine.model import Norm, PlainContext
 from headrace.runtime.engine.options import EngineOptions
 from support import gpu_rounding  # noqa: F401
 from support.families import write_family
+from support.tiny_adapters import write_adapter
 from support.tiny_models import LLAMA_3_ROPE, VOCAB_SIZE, run, write_tiny_model
 
 
@@ -125,6 +126,9 @@ def test_every_launch_compiles_for_an_h100(tmp_path):
     sizes = {"hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 1}
     write_tiny_model(tmp_path, num_hidden_layers=1, intermediate_size=1792, **sizes)
     assert Architecture.read(tmp_path).head_size == 128
+    write_adapter(
+        tmp_path / "adapter", tmp_path, target_modules=["v_proj", "down_proj"], use_dora=True
+    )
     settings = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2}
     wide = settings | {"head_dim": 256, "num_key_value_heads": 1}
     write_family(tmp_path / "wide", "Gemma3Text", **wide)
@@ -141,9 +145,11 @@ def test_every_launch_compiles_for_an_h100(tmp_path):
         "choose_experts",
         "multiply_by_expert",
         "add_shares",
+        "project_down",
+        "project_up",
     }
     assert all(each["shared_bytes"] <= 227 * 1024 for each in compiled)
-    products = ("attend_tiles", "multiply_by_expert")
+    products = ("attend_tiles", "multiply_by_expert", "project_down", "project_up")
     assert all(each["uses_tensor_cores"] == (each["name"] in products) for each in compiled)
     assert any(each["makes_fp8"] for each in compiled)
 

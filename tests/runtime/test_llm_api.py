@@ -6,12 +6,14 @@ import time
 from contextlib import ExitStack, closing
 
 import pytest
+import torch
 
 from headrace.core.errors import InvalidRequest
 from headrace.core.requests import Sampling, TokenRequest
 from headrace.runtime.llm_api.engine import LlmApiEngine
 from headrace.runtime.settings import LlmApiSettings
 from support.stand_ins import FOLDER, mark_as_fp8
+from support.tiny_adapters import write_adapter
 from support.tiny_models import LLAMA_3_ROPE, run, write_tiny_llm
 
 
@@ -22,7 +24,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def start(tiny, monkeypatch):
-    def start(folder=tiny, speculation=False, **limits):
+    def start(folder=tiny, speculation=False, adapters=None, **limits):
         settings = LlmApiSettings(
             source="-",
             context_tokens=200,
@@ -32,7 +34,7 @@ def start(tiny, monkeypatch):
             speculation=speculation,
             **limits,
         )
-        return engines.enter_context(closing(LlmApiEngine(folder, settings)))
+        return engines.enter_context(closing(LlmApiEngine(folder, settings, adapters)))
 
     monkeypatch.syspath_prepend(FOLDER)
     with ExitStack() as engines:
@@ -168,3 +170,28 @@ def test_fp8_is_loaded_however_the_checkpoint_states_it(start, tiny, tmp_path, f
         {"0"},
         {"1"},
     ]
+
+
+def test_llm_class_adds_what_peft_would_whatever_an_adapters_settings(start, tiny, tmp_path):
+    settings = {
+        "usual": {},
+        "patterned": {
+            "target_modules": ["o_proj", "up_proj"],
+            "layers_to_transform": 1,
+            "use_rslora": True,
+            "rank_pattern": {"o_proj": 12},
+            "alpha_pattern": {"up_proj": 3},
+        },
+    }
+    references = {x: write_adapter(tmp_path / x, tiny, **settings[x]) for x in settings}
+    engine = start(adapters={name: tmp_path / name for name in settings})
+    for name in ("", *settings):
+        engine.add(TokenRequest([1], 1, adapter=name))
+    plain, *results = engine._llm.results
+    assert plain.lora is None
+    for reference, result in zip(references.values(), results, strict=True):
+        adapted = {x: each for x, each in reference.named_modules() if hasattr(each, "lora_A")}
+        expected = {x: each.get_delta_weight("default").detach() for x, each in adapted.items()}
+        torch.testing.assert_close({x: w for x, w in result.lora.items() if w.any()}, expected)
+    with pytest.raises(InvalidRequest, match="holds no adapter 'other'"):
+        engine.add(TokenRequest([1], 1, adapter="other"))

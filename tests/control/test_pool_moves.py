@@ -1,0 +1,144 @@
+"""A local pool's move to a new config, with stand-ins for Triton that fail when they are told."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from headrace.control.local import replica as replica_module
+from headrace.control.local import supervisor as supervisor_module
+from headrace.control.local.plan import Machine, plan_slots
+from headrace.control.local.supervisor import Supervisor
+from headrace.core.config.schema import Config
+from headrace.core.errors import SetupError
+from headrace.scheduler.fleet.fleet import Fleet
+from headrace.scheduler.pipeline.codecs import Codecs
+from support.fake_triton import EchoLlm, FakeTriton
+from support.waiting import until
+
+
+def config(store="unused", replicas=1, **pools):
+    """Each pool with the names of its models."""
+    models = {
+        name: {"source": "a", "pools": {pool: {"replicas": replicas}}}
+        for pool, names in pools.items()
+        for name in names
+    }
+    return Config.model_validate({"store": str(store), "models": models})
+
+
+class Rig:
+    def __init__(self, store):
+        self.store, self.running, self.events = store, [], []
+
+    @asynccontextmanager
+    async def run_triton(self, files, environment):
+        names = sorted({path.partition("/")[0] for path in files})
+        if "broken" in names:
+            raise SetupError("model broken: it does not load")
+        triton, death = await FakeTriton(*map(EchoLlm, names)).start(), asyncio.Event()
+        server = SimpleNamespace(address=triton.address, ready=nothing, died=death.wait)
+        server.names, server.kill, server.environment = names, death.set, environment
+        self.running.append(server)
+        self.events.append(f"+{' '.join(names)}")
+        try:
+            yield server
+        finally:
+            self.running.remove(server)
+            self.events.append(f"-{' '.join(names)}")
+            await triton.stop()
+
+    async def change(self, **pools):
+        wanted = config(self.store, **pools)
+        async with self.supervisor.changing(wanted, Codecs()) as specs:
+            self.before_the_change = self.served
+            self.awaited = {*+self.fleet.expected}
+            await self.fleet.change(specs, wanted, lambda: None)
+
+    @property
+    def served(self):
+        return {name: len(hosts) for name, hosts in self.fleet.directory.hosts.items()}
+
+
+async def nothing(*_):
+    pass
+
+
+@pytest.fixture
+async def start(tmp_path, monkeypatch):
+    async def start(gpus=(), **pools):
+        monkeypatch.setattr(supervisor_module, "visible_gpus", lambda: gpus)
+        rig.supervisor = Supervisor(rig.fleet)
+        await rig.change(**pools)
+        rig.events.clear()
+        return rig
+
+    rig = Rig(tmp_path)
+    monkeypatch.setattr(replica_module, "run_triton", rig.run_triton)
+    monkeypatch.setattr(replica_module, "warm_up", nothing)
+    async with Fleet(Config()) as rig.fleet:
+        yield start
+        await rig.supervisor.stop()
+
+
+async def test_old_replicas_serve_what_they_share_until_each_is_replaced(start):
+    rig = await start(replicas=3, p=["kept", "dropped"])
+    await rig.change(replicas=3, p=["kept", "added"])
+    assert rig.before_the_change == {"kept": 3, "dropped": 3}
+    assert rig.served == {"kept": 3, "added": 1}
+    await rig.change(replicas=3, p=["kept", "dropped"])  # which two replicas still hold
+    assert (rig.served["dropped"], "added" in rig.served) == (2, False)
+    await until(lambda: [each.names for each in rig.running] == [["dropped", "kept"]] * 3)
+    assert rig.served == {"kept": 3, "dropped": 3}
+
+
+async def test_failure_in_one_pool_undoes_what_was_started_for_the_others(start):
+    rig = await start(p=["a"], q=["b"])
+    with pytest.raises(SetupError, match="model broken: it does not load"):
+        await rig.change(p=["a", "c"], q=["b", "broken"], r=["d"])
+    assert sorted(rig.events) == ["+a c", "+d", "-a c", "-d"]
+    assert (rig.served, rig.supervisor.pools.keys()) == ({"a": 1, "b": 1}, {"p", "q"})
+
+
+async def test_new_replica_that_dies_before_the_change_fails_it(start, monkeypatch):
+    async def kill_the_one_before(*_):
+        if len(rig.running) == 4:
+            rig.running[2].kill()
+            await until(lambda: "-a c" in rig.events)
+
+    async def never_again(*arguments):
+        await (asyncio.Event().wait() if "-a c" in rig.events else kill_the_one_before())
+
+    rig = await start(p=["a"], q=["b"])
+    monkeypatch.setattr(replica_module, "warm_up", never_again)
+    with pytest.raises(SetupError, match="died before it could serve"):
+        await rig.change(p=["a", "c"], q=["b", "d"])
+    assert [each.names for each in rig.running] == [["a"], ["b"]]
+    assert (rig.served, len(rig.fleet.replicas)) == ({"a": 1, "b": 1}, 2)
+
+
+async def test_with_no_spare_gpu_requests_wait_and_a_failure_brings_the_old_replica_back(start):
+    rig = await start(["A"], p=["a"])
+    with pytest.raises(SetupError, match="does not load"):
+        await rig.change(p=["a", "broken"])
+    assert (rig.events, rig.served) == (["-a", "+a"], {"a": 1})
+    await rig.change(p=["a", "b"])
+    assert (rig.events[2:], rig.awaited, +rig.fleet.expected) == (["-a", "+a b"], {"a"}, {})
+    assert rig.running[0].environment["HEADRACE_GPU_MEMORY_SHARE"] == "0.4500"
+
+
+async def test_with_a_spare_gpu_the_new_replica_starts_there_first(start):
+    rig = await start(["A", "B"], p=["a"])
+    await rig.change(p=["a", "b"])
+    await until(lambda: rig.events == ["+a b", "-a"])
+    assert (rig.running[0].environment["CUDA_VISIBLE_DEVICES"], rig.awaited) == ("B", set())
+
+
+def test_pool_shares_only_what_its_neighbours_leave_of_a_gpu():
+    slots = plan_slots(config(p=["a"], q=["b", "c"]), ["A"], cores=8)
+    machine = Machine(["A"], 8, lambda: slots)
+    grown = machine.refitted(slots[0], config(p=["a", "d"], q=["b", "c"]))
+    assert (grown.gpu_share, grown.threads) == (pytest.approx(0.15), 2)
+    with pytest.raises(SetupError, match="the GPU of p-0 has no room"):
+        machine.refitted(slots[0], config(p=[f"m{n}" for n in range(40)], q=["b", "c"]))

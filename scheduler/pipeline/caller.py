@@ -45,6 +45,9 @@ class Caller:
         """Whether the gateway's keys have other tenants."""
         return bool(self.grant and self.grant.has_neighbours)
 
+    def needs(self, wanted: Needs) -> Needs:
+        return wanted | INSIDE if self.inside_only else wanted
+
     def job(self, prompt_tokens: int, needs: Needs, *, streams: bool) -> Job:
         job = Job(self.arrived_s, prompt_tokens, streams=streams, deadline_s=self.deadline_s)
         job.needs = needs | INSIDE if self.inside_only else needs

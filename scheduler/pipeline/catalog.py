@@ -23,6 +23,13 @@ class Catalog:
         self._pooled = {name: model.is_openai for name, model in config.pooled.items()}
         self._bases = config.adapter_bases
         self._pooled |= {name: self._pooled[base] for name, base in self._bases.items()}
+        mixed_kinds = {
+            name
+            for name, llm in config.models.items()
+            if not llm.is_openai and any(each.openai for each in llm.pools.values())
+        }
+        self.hybrid = mixed_kinds | {x for x, base in self._bases.items() if base in mixed_kinds}
+        """The LLMs that have pools on Triton and OpenAI-compatible ones, and their adapters."""
         self._intents = IntentTable(config.intents, config.default_intent or "", self._bases)
         self._routed = {*config.intents, ENSEMBLE} if config.intents else set()
         self.encoders = {*config.embedders, *([CLASSIFIER] if config.classifies else [])}

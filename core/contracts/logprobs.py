@@ -4,7 +4,7 @@ Each response has those of its own tokens. The first also has the prompt's.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,17 @@ from headrace.core.errors import InvalidRequest
 from headrace.core.requests import MAX_TOP_LOGPROBS, Logprob, TokenRequest
 
 
+class Table(NamedTuple):
+    """Flat lists or arrays, since a long prompt has too many tokens to make an object of each."""
+
+    values: Any
+    top_ids: Any
+    top_values: Any
+
+
 class _Names(NamedTuple):
     flag: str
-    count: str
+    top: str
     values: str
     top_ids: str
     top_values: str
@@ -33,9 +41,9 @@ _PROMPT = _Names(
 )
 
 OWN_INPUTS = (
-    TensorSpec(_ANSWER.count, "INT32"),
+    TensorSpec(_ANSWER.top, "INT32"),
     TensorSpec(_PROMPT.flag, "BOOL"),
-    TensorSpec(_PROMPT.count, "INT32"),
+    TensorSpec(_PROMPT.top, "INT32"),
 )
 OUTPUTS = (TensorSpec(_ANSWER.values, "FP32", (-1, -1)), TensorSpec("cum_log_probs", "FP32", (-1,)))
 OWN_OUTPUTS = (
@@ -78,7 +86,7 @@ def write_request(request: TokenRequest) -> dict[str, int]:
     for names, count in _asked(request):
         scalars[names.flag] = True
         if count:
-            scalars[names.count] = count
+            scalars[names.top] = count
     return scalars
 
 
@@ -96,11 +104,17 @@ def read_request(inputs: Inputs) -> tuple[int | None, int | None]:
 
 def write_answer(logprobs: Sequence[Logprob], total: float) -> list[Tensor]:
     """`total` is of the whole answer so far."""
-    return [*_write(_ANSWER, logprobs), Tensor("cum_log_probs", "FP32", (1, 1), [total])]
+    return [*_write(_ANSWER, table_of(logprobs)), Tensor("cum_log_probs", "FP32", (1, 1), [total])]
 
 
-def write_prompt(logprobs: Sequence[Logprob]) -> list[Tensor]:
-    return _write(_PROMPT, logprobs)
+def write_prompt(table: Table) -> list[Tensor]:
+    return _write(_PROMPT, table)
+
+
+def table_of(logprobs: Sequence[Logprob]) -> Table:
+    top = [pair for each in logprobs for pair in each.top]
+    values = [each.value for each in logprobs]
+    return Table(values, [token for token, _ in top], [value for _, value in top])
 
 
 def read_answer(outputs: Mapping[str, Tensor]) -> list[Logprob]:
@@ -130,21 +144,21 @@ def _asked(request: TokenRequest) -> list[tuple[_Names, int]]:
 
 
 def _read_count(inputs: Inputs, names: _Names) -> int | None:
-    count: int = inputs.one(names.count, 0)
+    count: int = inputs.one(names.top, 0)
     if not 0 <= count <= MAX_TOP_LOGPROBS:
-        raise InvalidRequest(f"{names.count} is {count}; it must be from 0 to {MAX_TOP_LOGPROBS}")
+        raise InvalidRequest(f"{names.top} is {count}; it must be from 0 to {MAX_TOP_LOGPROBS}")
     if inputs.one(names.flag):
         return count
     if count:
-        raise InvalidRequest(f"{names.count} needs {names.flag}")
+        raise InvalidRequest(f"{names.top} needs {names.flag}")
     return None
 
 
-def _write(names: _Names, logprobs: Sequence[Logprob]) -> list[Tensor]:
-    values = [each.value for each in logprobs]
-    tensors = [Tensor(names.values, "FP32", (1, 1, len(values)), values)]
-    if top := [pair for each in logprobs for pair in each.top]:
-        shape = (1, len(logprobs), len(logprobs[0].top))
-        tensors.append(Tensor(names.top_ids, "INT32", shape, [token for token, _ in top]))
-        tensors.append(Tensor(names.top_values, "FP32", shape, [value for _, value in top]))
+def _write(names: _Names, table: Table) -> list[Tensor]:
+    rows = len(table.values)
+    tensors = [Tensor(names.values, "FP32", (1, 1, rows), table.values)]
+    if len(table.top_ids):
+        shape = (1, rows, len(table.top_ids) // rows)
+        tensors.append(Tensor(names.top_ids, "INT32", shape, table.top_ids))
+        tensors.append(Tensor(names.top_values, "FP32", shape, table.top_values))
     return tensors

@@ -56,6 +56,8 @@ MAX_SEQUENCES = 1024
 """In a list of stop or bad words."""
 MAX_VALUES = 300_000
 """In any input but the prompt. It has room for the longest bad words of the text contract."""
+MAX_PROMPT_LOGPROBS = 1 << 19
+"""Of one prompt, with those of the likeliest tokens in each place."""
 
 TOKEN_OUTPUTS = ("output_ids", "sequence_length")
 
@@ -129,13 +131,15 @@ def read_request(inputs: Inputs) -> TokenRequest:
     prompt = inputs.all("input_ids")
     if (length := inputs.one("input_lengths")) != len(prompt):
         raise InvalidRequest(f"input_lengths is {length}, but input_ids has {len(prompt)} tokens")
-    inputs.at_least("request_output_len", 1)
     top_k, top_p = inputs.one("runtime_top_k", 0), inputs.one("runtime_top_p", 0.0)
     end_id = inputs.one("end_id", -1)
     answered_tokens = inputs.at_least("num_answered_tokens", 0) or 0
     if answered_tokens and answered_tokens >= len(prompt):
         raise InvalidRequest("num_answered_tokens must be less than the length of input_ids")
     top_logprobs, top_prompt_logprobs = logprobs.read_request(inputs)
+    inputs.at_least("request_output_len", 1 if top_prompt_logprobs is None else 0)
+    if top_prompt_logprobs is not None:
+        _check_scored_length(len(prompt), top_prompt_logprobs)
     return TokenRequest(
         prompt=list(prompt),
         max_tokens=inputs.one("request_output_len"),
@@ -192,6 +196,13 @@ def _spelled_out(sampling: Sampling) -> dict[str, float]:
         "runtime_top_p": sampling.top_p,
         "seed": sampling.seed,
     }
+
+
+def _check_scored_length(tokens: int, top: int) -> None:
+    if tokens > (most := MAX_PROMPT_LOGPROBS // (1 + top)):
+        raise InvalidRequest(
+            f"prompt_logprobs of {top} is for prompts of up to {most} tokens, not {tokens}"
+        )
 
 
 def _read_logit_bias(inputs: Inputs) -> tuple[tuple[int, float], ...]:

@@ -14,6 +14,11 @@ from headrace.core.guides.schemas import schema_rule
 
 Format = dict[str, Any]
 
+_FIELDS = {
+    *("type", "value", "json_schema", "elements", "begin", "content", "end"),
+    *("tags", "separator", "triggers", "at_least_one", "stop_after_first"),
+}
+
 
 class SpecialTokens:
     def __init__(self, ids: Mapping[str, int]) -> None:
@@ -45,6 +50,8 @@ class _Writer:
         self._specials = specials
 
     def write(self, part: Format) -> str:
+        if unknown := part.keys() - _FIELDS:
+            raise InvalidRequest(f"the structural_tag field {quote(min(unknown))} is not supported")
         match part["type"]:
             case "const_string":
                 return self._literal(part["value"])
@@ -67,7 +74,7 @@ class _Writer:
 
     def _tag(self, tag: Format, begun: str = "") -> str:
         begin = self._literal(tag["begin"].removeprefix(begun))
-        if tag["content"]["type"] == "any_text":
+        if tag["content"] == {"type": "any_text"}:
             return self._rule(f"{begin} {self._text_until(tag['end'])}")
         return self._rule(f"{begin} {self.write(tag['content'])} {self._literal(tag['end'])}")
 

@@ -81,8 +81,7 @@ class BlockPool:
         sequence.computed = sequence.named = 0
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        # The last token is always computed: its logits are not cached.
-        usable = (len(sequence.tokens) - 1) // BLOCK_TOKENS if self._prefix_reuse else 0
+        usable = sequence.reusable_tokens // BLOCK_TOKENS if self._prefix_reuse else 0
         blocks = []
         for index in range(usable):
             block = self._block_of.get(_digest(sequence, index))

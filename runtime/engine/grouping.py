@@ -22,7 +22,9 @@ class Grouping:
         due = []
         for each in progress:
             sequence = each.sequence
-            if not sequence.request.stream:
+            if each.error:
+                due.append(Progress(sequence, self._held.pop(sequence, []), True, each.error))
+            elif not sequence.request.stream:
                 if each.finished:
                     due.append(Progress(sequence, sequence.output, True))
             elif each.finished or sequence.output_length == len(each.tokens):

@@ -3,11 +3,19 @@
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from headrace.core.contracts.logprobs import Table
 from headrace.core.errors import InvalidRequest, RequestError, quote
-from headrace.core.requests import TokenRequest
+from headrace.core.requests import Logprob, TokenRequest
 from headrace.runtime.engine.sequence import Sequence
+
+
+class Scores(NamedTuple):
+    """The log probabilities of some new tokens. An answer's first also have the prompt's."""
+
+    answer: list[Logprob]
+    prompt: Table | None
 
 
 @dataclass(slots=True)
@@ -18,6 +26,7 @@ class Progress:
     tokens: list[int]
     finished: bool
     error: RequestError | None = None
+    scores: Scores | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,10 +73,19 @@ def new_sequence(
         raise InvalidRequest(f"this model holds no adapter {quote(request.adapter)}")
     words = request.stop_sequences + request.banned_sequences
     ids = [*request.prompt, request.end_id or 0, *itertools.chain(*words)]
+    ids += [token for token, _ in request.sampling.logit_bias]
     for token in (min(ids), max(ids)):
         if not 0 <= token < vocab_size:
             raise InvalidRequest(f"token id {token} is outside the vocabulary of {vocab_size}")
     return Sequence(request if request.max_tokens <= room else replace(request, max_tokens=room))
+
+
+def take_scores(sequence: Sequence, count: int) -> Scores:
+    """Those of the next `count` tokens that are sent."""
+    scores = Scores(sequence.logprobs[:count], sequence.prompt_logprobs)
+    del sequence.logprobs[:count]
+    sequence.prompt_logprobs = None
+    return scores
 
 
 def extend(sequence: Sequence, tokens: list[int]) -> Progress:
@@ -75,7 +93,7 @@ def extend(sequence: Sequence, tokens: list[int]) -> Progress:
     request, known = sequence.request, sequence.tokens
     before = len(known)
     for token in tokens:
-        if token == request.end_id:
+        if token == request.end_id or not request.max_tokens:
             return Progress(sequence, known[before:], True)
         known.append(token)
         if len(known) >= sequence.limit:

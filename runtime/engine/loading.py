@@ -12,6 +12,7 @@ from headrace.runtime.engine.attention import PlainRunner, cache_shape
 from headrace.runtime.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from headrace.runtime.engine.check import check_runner
 from headrace.runtime.engine.engine import Engine, Runner
+from headrace.runtime.engine.guidance import Guidance
 from headrace.runtime.engine.model import Model
 from headrace.runtime.engine.options import EngineOptions
 from headrace.runtime.engine.scheduler import Scheduler
@@ -62,6 +63,7 @@ def load_engine(folder: Path, options: EngineOptions) -> Engine:
         runner,
         pool,
         scheduler,
+        Guidance(folder, architecture.vocab_size),
         context_tokens=context_tokens,
         overlap=on_gpu if options.overlap is None else options.overlap,
         speculation=options.speculation,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from headrace.core.errors import Code, RequestError, SetupError
 from headrace.core.requests import TokenRequest
-from headrace.runtime.engine.interface import EngineStats, Progress, new_sequence
+from headrace.runtime.engine.interface import EngineStats, Progress, Scores, new_sequence
 from headrace.runtime.engine.options import EngineOptions
 from headrace.runtime.engine.sequence import Sequence
 
@@ -25,9 +25,9 @@ class News(NamedTuple):
     commands: int
     """How many the worker has acted on."""
     stats: EngineStats
-    answers: list[tuple[int, list[int], bool]]
+    answers: list[tuple[int, list[int], bool, Scores | None]]
     """Each has its request's key, its new tokens, and whether it is finished."""
-    failed: list[int]
+    failed: list[tuple[int, Code, str]]
 
 
 class EngineProcess:
@@ -96,13 +96,13 @@ class EngineProcess:
     def _read_news(self) -> list[Progress]:
         self._news = news = self._link.recv()
         progress = [
-            Progress(self._open[key], tokens, finished)
-            for key, tokens, finished in news.answers
+            Progress(self._open[key], tokens, finished, None, scores)
+            for key, tokens, finished, scores in news.answers
             if key in self._open
         ]
-        for key in self._open.keys() & news.failed:
-            error = RequestError(Code.INTERNAL, "the engine ran out of memory")
-            progress.append(Progress(self._open[key], [], True, error))
+        for key, code, message in news.failed:
+            if key in self._open:
+                progress.append(Progress(self._open[key], [], True, RequestError(code, message)))
         for each in progress:
             if each.finished:
                 self._forget(each.sequence)

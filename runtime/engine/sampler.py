@@ -1,22 +1,25 @@
 """Choosing next tokens, on the device.
 
-Each token of an answer has its own random number, from its sequence's seed. So an answer does not
-depend on what shares its batch, on whether it was computed twice, or on what was guessed.
+The order is vLLM's: the grammar, bans and biases, penalties, and then the temperature, `min_p`,
+`top_k` and `top_p`. Each takes a few calls for the whole batch, and none waits for the device.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.runtime.engine.drawing import draw
 from headrace.runtime.engine.layout import upload
 from headrace.runtime.engine.sequence import Sequence
 
-_DRAWN_AT_ONCE = 64  # each row is a vocabulary of 64-bit numbers, several times over
+_MOST_LOGIT = 1e30  # an extreme penalty must not make a logit infinite, or the row would be NaN
 
 
 class Row(NamedTuple):
-    """A row of logits whose token is not simply the likeliest."""
+    """A row of logits from which more is wanted than the likeliest token."""
 
     at: int
     sequence: Sequence
@@ -24,65 +27,83 @@ class Row(NamedTuple):
 
 
 def sample(logits: Tensor, rows: list[Row]) -> Tensor:
-    if any(row.sequence.reads_history for row in rows):
-        logits = logits.float()
-        for row in rows:
-            _penalize(logits[row.at], row.sequence)
-    if bans := [row.at * logits.shape[1] + token for row in rows for token in _banned(row)]:
-        logits.view(-1).index_fill_(0, upload(bans, logits.device), -torch.inf)
-    tokens = logits.argmax(dim=-1)
-    drawn = [row for row in rows if not row.sequence.request.sampling.greedy]
-    for start in range(0, len(drawn), _DRAWN_AT_ONCE):
-        some = drawn[start : start + _DRAWN_AT_ONCE]
-        where = upload([row.at for row in some], logits.device)
-        tokens[where] = _draw(logits[where], some)
+    """This may change `logits`."""
+    if adjusted := [row for row in rows if row.sequence.adjusts_logits]:
+        logits = _adjusted(logits, adjusted)
+    drawn = [row for row in rows if row.sequence.draw_settings]
+    if len(drawn) < len(logits):
+        tokens = logits.argmax(dim=-1)
+    else:
+        tokens = logits.new_empty(len(logits), dtype=torch.long)
+    if drawn:
+        at, sequences, places = zip(*drawn, strict=True)
+        settings = b"".join([each.draw_settings for each in sequences])
+        draw(logits, tokens, np.array(at), np.array(places), settings)
     return tokens
 
 
-def _penalize(logits: Tensor, sequence: Sequence) -> None:
-    """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI."""
-    sampling = sequence.request.sampling
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = upload(sequence.tokens, logits.device)
-        scores = logits[seen]
-        logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.output_length:
-        made = upload(sequence.output, logits.device)
-        # Not bincount, which waits for the device.
-        counts = torch.zeros_like(logits).index_add_(0, made, logits.new_ones(len(made)))
-        logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+def apply_masks(logits: Tensor, masks: Mapping[int, bytes]) -> None:
+    """`masks` has, by row, a bit for each token that is allowed."""
+    device, where = logits.device, upload(list(masks), logits.device)
+    packed = upload(np.frombuffer(bytearray().join(masks.values()), np.uint8), device)
+    bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1
+    is_banned = bits.view(len(masks), -1)[:, : logits.shape[1]] == 0
+    logits.index_copy_(0, where, logits.index_select(0, where).masked_fill_(is_banned, -torch.inf))
+
+
+def _adjusted(logits: Tensor, rows: list[Row]) -> Tensor:
+    size, device = logits.shape[1], logits.device
+    biased = [row for row in rows if row.sequence.request.sampling.logit_bias]
+    penalized = [row for row in rows if row.sequence.is_penalized]
+    if biased or penalized:
+        logits = logits.float()
+    if biased:
+        _bias(logits, biased)
+    if penalized:
+        _penalize(logits, penalized)
+    if bans := [row.at * size + token for row in rows for token in _banned(row)]:
+        logits.view(-1).index_fill_(0, upload(bans, device), -torch.inf)
+    return logits
+
+
+def _bias(logits: Tensor, rows: list[Row]) -> None:
+    pairs = [row.sequence.biases for row in rows]
+    ids, biases = np.concatenate(pairs).T
+    starts = np.repeat([row.at * logits.shape[1] for row in rows], list(map(len, pairs)))
+    where = upload(starts + ids.astype(np.int64), logits.device)
+    logits.view(-1).index_add_(0, where, upload(biases.astype(np.float32), logits.device))
+
+
+def _penalize(logits: Tensor, rows: list[Row]) -> None:
+    """Only the logits of tokens that a sequence holds are read and written."""
+    device, held = logits.device, [row.sequence.token_counts() for row in rows]
+    joined = bytearray().join([*(each.ids for each in held), *(each.counts for each in held)])
+    if not joined:
+        return
+    ids, counts = upload(np.frombuffer(joined, np.int32), device).view(2, -1)
+    samplings = [row.sequence.request.sampling for row in rows]
+    penalties = [
+        [each.repetition_penalty for each in samplings],
+        [each.presence_penalty for each in samplings],
+        [each.frequency_penalty for each in samplings],
+    ]
+    places = np.array([[row.at for row in rows], [len(each.ids) for each in held]])
+    at, lengths = upload(places, device)
+    owners = torch.repeat_interleave(lengths, output_size=len(ids))
+    repetition, presence, frequency = upload(np.array(penalties, np.float64), device)[:, owners]
+    where = at[owners] * logits.shape[1] + ids
+    scores = logits.view(-1)[where]
+    changed = torch.where(scores > 0, scores / repetition, scores * repetition)
+    changed -= frequency * counts + presence * (counts > 0)
+    changed = changed.clamp_(-_MOST_LOGIT, _MOST_LOGIT).float()
+    logits.view(-1).index_copy_(0, where, torch.where(scores.isinf(), scores, changed))
 
 
 def _banned(row: Row) -> list[int]:
     request = row.sequence.request
-    banned = row.sequence.banned_next()
+    banned = row.sequence.banned_next() if request.banned_sequences else []
     if row.output_index < request.min_tokens:
         banned += [stop[0] for stop in request.stop_sequences if len(stop) == 1]
         if request.end_id is not None:
             banned.append(request.end_id)
     return banned
-
-
-def _draw(logits: Tensor, rows: list[Row]) -> Tensor:
-    """From tokens in their own order, so that no row's answer depends on another's settings."""
-    size, samplings = logits.shape[1], [row.sequence.request.sampling for row in rows]
-    counts = [min(each.top_k or size, size) for each in samplings]
-    settings = [
-        (each.temperature, count, each.top_p, row.sequence.draw(row.output_index))
-        for each, count, row in zip(samplings, counts, rows, strict=True)
-    ]
-    table = upload(torch.tensor(settings, dtype=torch.float64), logits.device)
-    temperature, top_k, top_p, uniform = table.T[:, :, None]
-    # Extreme penalties and tiny temperatures overflow float32, but not this.
-    scores = logits.nan_to_num().double() / temperature
-    weights = (scores - scores.amax(dim=-1, keepdim=True)).exp()
-    cut = [n for n, each in zip(counts, samplings, strict=True) if n < size or each.top_p < 1]
-    if cut:
-        best = weights.topk(max(cut)).values
-        ranks = torch.arange(max(cut), device=logits.device)
-        sums = (best * (ranks < top_k)).cumsum(dim=-1)
-        last = (sums < top_p * sums[:, -1:]).sum(dim=-1, keepdim=True)
-        is_cut = (top_k < size) | (top_p < 1)
-        weights *= weights >= best.gather(1, last) * is_cut
-    sums = weights.cumsum(dim=-1)
-    return torch.searchsorted(sums, uniform * sums[:, -1:], right=True)[:, 0].clamp_(max=size - 1)

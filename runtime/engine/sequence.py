@@ -1,35 +1,47 @@
 """One request's state inside the engine."""
 
-import random
 from array import array
 from dataclasses import dataclass
 
-from headrace.core.requests import TokenRequest, Tokens
+import numpy as np
+
+from headrace.core.contracts.logprobs import Table
+from headrace.core.requests import Logprob, TokenRequest, Tokens
+from headrace.runtime.engine import draw_settings
+from headrace.runtime.engine.token_counts import TokenCounts
+
+_NO_BIASES = np.empty((0, 2))
 
 
 class Sequence:
     __slots__ = (
         "_bans",
-        "_draws",
-        "_random",
+        "_counts",
+        "adjusts_logits",
+        "biases",
         "blocks",
         "computed",
         "digests",
+        "draw_settings",
         "is_long",
+        "is_penalized",
         "is_plain",
         "limit",
+        "logprobs",
         "named",
         "pending",
+        "prompt_logprobs",
         "reads_history",
         "request",
         "row",
         "tokens",
+        "unscored",
     )
 
     def __init__(self, request: TokenRequest) -> None:
         self.request = request
         self.tokens = list(request.prompt)
-        self.limit = len(request.prompt) + request.max_tokens
+        self.limit = len(request.prompt) + (request.max_tokens or 1)  # with 0, that one is dropped
         self.pending = 0
         """Tokens that the device is making. They follow `tokens`, and are not known here yet."""
         self.row = 0
@@ -45,17 +57,30 @@ class Sequence:
         """Whether it has passed the length at which LongRoPE rotates all of its keys anew."""
 
         sampling = request.sampling
-        self.reads_history = bool(
+        self.is_penalized = bool(
             sampling.repetition_penalty != 1
             or sampling.presence_penalty
             or sampling.frequency_penalty
+        )
+        self.reads_history = bool(
+            self.is_penalized
+            or request.guide
             or any(len(each) > 1 for each in request.banned_sequences)
         )
         """Whether choosing a token takes knowing all those before it."""
         bans = request.banned_sequences or request.min_tokens
-        self.is_plain = sampling.greedy and not (self.reads_history or bans)
-        self._random = None if sampling.greedy else random.Random(sampling.seed)
-        self._draws: list[float] = []
+        self.adjusts_logits = bool(self.is_penalized or bans or sampling.logit_bias)
+        self.is_plain = sampling.greedy and not self.adjusts_logits and request.logprobs is None
+        self.draw_settings = b"" if sampling.greedy else draw_settings.pack(request)
+        self.biases = np.array(sampling.logit_bias) if sampling.logit_bias else _NO_BIASES
+        self._counts: TokenCounts | None = None
+
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: Table | None = None
+        """Like `logprobs`, they stay here only until they are sent."""
+        self.unscored = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
+        """How many of the prompt's last tokens have yet to get their log probabilities."""
+
         self._bans: dict[int | None, list[Tokens]] = {}
         """By the token before their last, so that a step looks only at those that may apply."""
         for each in request.banned_sequences:
@@ -69,12 +94,19 @@ class Sequence:
     def output(self) -> list[int]:
         return self.tokens[len(self.request.prompt) :]
 
-    def draw(self, index: int) -> float:
-        """The random number of the answer's token `index`, however often that is sampled."""
-        assert self._random
-        while len(self._draws) <= index:
-            self._draws.append(self._random.random())
-        return self._draws[index]
+    @property
+    def reusable_tokens(self) -> int:
+        """How many may come from the cache, which has no logits: not those that must give some."""
+        return (len(self.request.prompt) if self.unscored else len(self.tokens)) - self.unscored - 1
+
+    def token_counts(self) -> TokenCounts:
+        if self._counts is None:
+            request = self.request
+            start = len(request.prompt) - request.answered_tokens
+            counts_prompt = request.sampling.repetition_penalty != 1
+            self._counts = TokenCounts(request.prompt, start, counts_prompt=counts_prompt)
+        self._counts.catch_up(self.tokens)
+        return self._counts
 
     def banned_next(self) -> list[int]:
         begun = (each for each in self._bans.get(self.tokens[-1], ()) if self.ends_with(each[:-1]))
@@ -83,7 +115,8 @@ class Sequence:
     def ends_with(self, tokens: Tokens) -> bool:
         """Whether the answer so far, not counting the prompt, ends with `tokens`."""
         start = len(self.tokens) - len(tokens)
-        return len(tokens) <= self.output_length and tuple(self.tokens[start:]) == tokens
+        answered = self.output_length + self.request.answered_tokens
+        return len(tokens) <= answered and tuple(self.tokens[start:]) == tokens
 
 
 @dataclass(slots=True)
@@ -97,3 +130,5 @@ class Chunk:
     """How many of its last tokens give a next one: 1 at a sequence's end, and 1 for each guess."""
     draft: Tokens = ()
     """Guesses at what comes next, with which it ends."""
+    is_void: bool = False
+    """Its token is of no use, since its grammar's mask came too late."""

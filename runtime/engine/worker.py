@@ -12,9 +12,10 @@ from typing import NoReturn
 
 import torch
 
-from headrace.core.errors import HeadraceError
+from headrace.core.errors import Code, HeadraceError
 from headrace.runtime.engine.engine import Engine
 from headrace.runtime.engine.grouping import Grouping
+from headrace.runtime.engine.interface import take_scores
 from headrace.runtime.engine.loading import load_engine
 from headrace.runtime.engine.process import News
 from headrace.runtime.engine.sequence import Sequence
@@ -44,8 +45,9 @@ class _Worker:
             try:
                 self._step()
             except torch.OutOfMemoryError:  # any other failure may have left the device unusable
-                failed = list(self._sequences)
-                for key in failed:
+                reason = "the engine ran out of memory"
+                failed = [(key, Code.INTERNAL, reason) for key in self._sequences]
+                for key in list(self._sequences):
                     self._engine.cancel(self._forget(key))
                 self._outbox.put(News(self._commands, self._engine.stats(), [], failed))
 
@@ -59,16 +61,20 @@ class _Worker:
             self._engine.cancel(self._forget(key))
 
     def _step(self) -> None:
-        progress, now_s, answers = self._engine.step(), time.monotonic(), []
+        progress, now_s, answers, failed = self._engine.step(), time.monotonic(), [], []
         for each in self._grouping.due(progress, now_s):
-            if (key := self._keys.get(each.sequence)) is not None:
-                answers.append((key, each.tokens, each.finished))
+            if (key := self._keys.get(sequence := each.sequence)) is not None:
+                is_scored = sequence.logprobs or sequence.prompt_logprobs
+                scores = take_scores(sequence, len(each.tokens)) if is_scored else None
+                answers.append((key, each.tokens, each.finished and not each.error, scores))
+                if each.error:
+                    failed.append((key, each.error.code, str(each.error)))
                 if each.finished:
                     self._forget(key)
         if is_stale := now_s - self._counted_s > _STATS_PERIOD_S or not self._engine.busy:
             self._stats, self._counted_s = self._engine.stats(), now_s
         if answers or is_stale:
-            self._outbox.put(News(self._commands, self._stats, answers, []))
+            self._outbox.put(News(self._commands, self._stats, answers, failed))
 
     def _forget(self, key: int) -> Sequence:
         del self._keys[sequence := self._sequences.pop(key)]
@@ -95,6 +101,7 @@ def _main(link: Connection) -> None:
     except (HeadraceError, torch.OutOfMemoryError) as error:
         link.send((str(error),))
         return
+    engine.prepare_guides()
     link.send(("", engine.context_tokens, engine.vocab_size, engine.stats()))
     quieten_collector()
     _Worker(engine, link, Grouping(group_s)).run()

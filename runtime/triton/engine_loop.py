@@ -119,7 +119,7 @@ class EngineLoop:
             if each.error:
                 self._answers[each.sequence].fail(each.error)
             else:
-                self._answers[each.sequence].add(each.tokens, finished=each.finished)
+                self._answers[each.sequence].add(each.tokens, each.scores, finished=each.finished)
             if each.finished:
                 del self._answers[each.sequence]
                 self._unflushed.pop(each.sequence, None)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from headrace.core.contracts import logprobs
 from headrace.core.contracts import tokens as contract
 from headrace.core.contracts.tensors import Inputs, Tensor
 from headrace.core.errors import InvalidRequest, PromptTooLong, RequestError
+from headrace.core.requests import Logprob
+from headrace.runtime.engine.interface import Scores
 from headrace.runtime.triton import backend
 
 _MAX_PROMPT_TOKENS = 1 << 20
@@ -20,6 +23,9 @@ class Responder:
         self._request = request
         self._unsent: list[int] = []
         self._has_begun = False
+        self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: logprobs.Table | None = None
+        self._total_logprob = 0.0
 
     def read(self) -> Inputs:
         """A tensor's size is checked before it is converted, which every answer would wait for."""
@@ -40,9 +46,12 @@ class Responder:
     def cancelled(self) -> bool:
         return bool(self._sender.is_cancelled())
 
-    def add(self, tokens: list[int], *, finished: bool) -> None:
+    def add(self, tokens: list[int], scores: Scores | None = None, *, finished: bool) -> None:
         """The first and last tokens are sent at once. A stream's others wait for `flush`."""
         self._unsent += tokens
+        if scores:
+            self._logprobs += scores.answer
+            self._prompt_logprobs = self._prompt_logprobs or scores.prompt
         if finished:
             self._send(backend.FINAL)
         elif not self._has_begun:
@@ -75,6 +84,13 @@ class Responder:
             outputs.append(contract.OUTPUTS["num_input_tokens"].of(count))
         if self._flag("return_num_output_tokens"):
             outputs.append(contract.OUTPUTS["num_output_tokens"].of(len(tokens)))
+        if self._flag("return_log_probs"):
+            self._total_logprob += sum(each.value for each in self._logprobs)
+            outputs += logprobs.write_answer(self._logprobs, self._total_logprob)
+            self._logprobs = []
+        if self._prompt_logprobs:
+            outputs += logprobs.write_prompt(self._prompt_logprobs)
+            self._prompt_logprobs = None
         return outputs
 
     def _flag(self, name: str) -> bool:

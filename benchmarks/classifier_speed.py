@@ -22,7 +22,7 @@ from headrace.core.config.schema import Classifier
 from headrace.core.hub import fetch_encoder
 from headrace.core.text.tokenizer import Tokenizer
 from headrace.runtime.classifier import IntentClassifier, embed_starts, fit_head
-from headrace.runtime.encoder import SentenceEncoder
+from headrace.runtime.encoders.embedder import SentenceEncoder
 
 
 def main(train: Path, test: Path) -> None:

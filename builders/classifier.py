@@ -15,7 +15,8 @@ from headrace.builders.tables import read_table
 from headrace.core.config.schema import Encoder
 from headrace.core.errors import ConfigError
 from headrace.runtime.classifier import IntentClassifier, Verdict, embed_starts, fit_head
-from headrace.runtime.encoder import SentenceEncoder, Vectors
+from headrace.runtime.encoders.embedder import SentenceEncoder
+from headrace.runtime.encoders.graph import Vectors
 from headrace.runtime.settings import TrainedHead
 
 _HELD_OUT_EVERY = 5
@@ -57,7 +58,7 @@ def train(
     spellings = _spellings(examples)
     labels = _labels(examples, spellings)
     held_out = _held_out(labels)
-    encoder = SentenceEncoder(settings)
+    encoder = SentenceEncoder(Encoder(**settings.model_dump(include=set(Encoder.model_fields))))
     vectors = embed_starts(encoder, [text for text, _ in examples])
 
     def verdicts(head: TrainedHead, rows: Vectors) -> list[Verdict]:
@@ -91,7 +92,8 @@ def train(
             Confusion(*pair, count) for pair, count in wrong.most_common(_LISTED_CONFUSIONS)
         ],
     )
-    return head.model_copy(update={"encoder": settings.identity, "threshold": threshold}), training
+    identity = settings.identity(as_published=True)
+    return head.model_copy(update={"encoder": identity, "threshold": threshold}), training
 
 
 def _plain(label: str) -> str:

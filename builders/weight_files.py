@@ -6,10 +6,17 @@ from pathlib import Path
 
 from headrace.builders.tables import parsed_json
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Checkpoint, Encoder
+from headrace.core.config.schema import Checkpoint, OnnxModel
 from headrace.core.errors import SetupError
-from headrace.core.hub import fetch_text_files, file_names
+from headrace.core.hub import (
+    WEIGHT_FILES,
+    fetch_encoder_settings,
+    fetch_text_files,
+    file_names,
+    needs_export,
+)
 from headrace.core.tensors import INDEX_FILE, Shapes, check_tensors, plain_name, weight_files
+from headrace.runtime.encoders.folders import check_settings
 
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors itself
 _LFS_POINTER = b"version https://git-lfs"
@@ -33,16 +40,22 @@ def check_llm_files(llm: Checkpoint) -> None:
         raise SetupError(f"{llm.source} has no {missing[0]}{advice}")
 
 
-def check_encoder_files(encoder: Encoder) -> None:
-    if (path := fetch_text_files(encoder) / encoder.file).is_file():
+def check_encoder_files(encoder: OnnxModel) -> None:
+    check_settings(encoder)
+    folder = fetch_encoder_settings(encoder)
+    if (path := folder / encoder.file).is_file():
         _start_of(path)
         if importlib.util.find_spec("onnxruntime"):
-            from headrace.builders.quality.encoders import embed
+            from headrace.builders.quality.encoders import try_out
 
-            embed(encoder, ["a text"])
+            try_out(encoder)
+    elif needs_export(encoder):
+        for each in folder.glob(WEIGHT_FILES[0]):
+            tensors_in(each)
     elif encoder.file not in (names := file_names(encoder)):
         graphs = [each for each in names if each.endswith(".onnx")]
-        advice = f"set `file` to {graphs[0]}" if graphs else "export the model to ONNX"
+        advice = "save it as safetensors, and leave `file` out, to have it exported"
+        advice = f"set `file` to {graphs[0]}" if graphs else advice
         raise SetupError(f"{encoder.source} has no {encoder.file}; {advice}")
 
 

@@ -19,6 +19,12 @@ embedders:
     pools:
       local: {replicas: 2}
 
+rerankers:
+  rerank:
+    source: cross-encoder/ms-marco-MiniLM-L6-v2
+    pools:
+      local: {replicas: 2}
+
 classifier:
   source: Xenova/all-MiniLM-L6-v2
   default_intent: chat

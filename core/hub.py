@@ -3,6 +3,7 @@
 huggingface_hub does the work, so HF_TOKEN, HF_HOME, HF_ENDPOINT and HF_HUB_OFFLINE apply.
 """
 
+import fnmatch
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from headrace.core.config.schema import Checkpoint, Encoder
+from headrace.core.config.schema import ONNX_FILE, Checkpoint, OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.names import ADAPTER_SETTINGS, ADAPTER_WEIGHTS
 
@@ -26,8 +27,15 @@ TOKENIZER_FILES = (
 )
 SETTINGS_FILES = ("config.json", "hf_quant_config.json")
 TEXT_FILES = (*SETTINGS_FILES, *TOKENIZER_FILES)
-LLM_FILES = (*TEXT_FILES, "model*.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+LLM_FILES = (*TEXT_FILES, *WEIGHT_FILES)
 ADAPTER_FILES = (ADAPTER_SETTINGS, ADAPTER_WEIGHTS)
+ENCODER_SETTINGS = (
+    *TEXT_FILES,
+    ADAPTER_SETTINGS,
+    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    *("[1-9]*_*/config.json", "[1-9]*_*/model.safetensors"),  # of the modules after the first
+)
 
 
 class OutOfReach(SetupError):
@@ -61,13 +69,38 @@ def fetch_adapter(adapter: Checkpoint) -> Path:
     return _fetch(adapter, patterns, required=ADAPTER_FILES)
 
 
-def fetch_encoder(encoder: Encoder) -> Path:
+def fetch_encoder_settings(checkpoint: Checkpoint) -> Path:
+    """The folder with all of an encoder but its transformer's weights."""
+    return _fetch(checkpoint, ENCODER_SETTINGS, required=["tokenizer.json"])
+
+
+def fetch_encoder(encoder: OnnxModel) -> Path:
     return _fetch(encoder, encoder_files(encoder), required=["tokenizer.json", encoder.file])
 
 
-def encoder_files(encoder: Encoder) -> list[str]:
+def fetch_encoder_weights(checkpoint: Checkpoint) -> Path:
+    """What an export is made from."""
+    required = ["config.json", "tokenizer.json", WEIGHT_FILES[0]]
+    return _fetch(checkpoint, (*ENCODER_SETTINGS, *WEIGHT_FILES), required=required)
+
+
+def encoder_files(encoder: OnnxModel) -> list[str]:
     # Large ONNX models keep their weights beside the graph, as model.onnx_data.
-    return [*TEXT_FILES, f"{encoder.file}*"]
+    return [*ENCODER_SETTINGS, f"{encoder.file}*"]
+
+
+def needs_export(encoder: OnnxModel) -> bool:
+    """Whether it has safetensors and no ONNX file. A `file` that the config names must exist."""
+    folder = fetch_encoder_settings(encoder)
+    if encoder.file != ONNX_FILE or (folder / ONNX_FILE).exists():
+        return False
+    try:
+        names = file_names(encoder)
+    except OutOfReach:
+        if not any(folder.glob(WEIGHT_FILES[0])):
+            raise
+        return True
+    return ONNX_FILE not in names and bool(fnmatch.filter(names, WEIGHT_FILES[0]))
 
 
 def file_names(checkpoint: Checkpoint) -> list[str]:

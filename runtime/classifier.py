@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from headrace.core.config.schema import Classifier
 from headrace.core.intents import CLASSIFIED_CHARS
-from headrace.runtime.encoder import SentenceEncoder, Vectors
+from headrace.runtime.encoders.embedder import SentenceEncoder
+from headrace.runtime.encoders.graph import Vectors
 from headrace.runtime.settings import TrainedHead
 
 # Unit vectors are small, so the usual penalty would leave every confidence near chance.
@@ -14,7 +17,7 @@ _INVERSE_PENALTY = 20.0
 
 
 def embed_starts(encoder: SentenceEncoder, texts: Sequence[str]) -> Vectors:
-    return encoder.embed(encoder.tokenize_starts([text[:CLASSIFIED_CHARS] for text in texts]))
+    return encoder.directions([text[:CLASSIFIED_CHARS] for text in texts])
 
 
 def fit_head(vectors: Vectors, labels: Sequence[str]) -> TrainedHead:
@@ -27,6 +30,7 @@ def fit_head(vectors: Vectors, labels: Sequence[str]) -> TrainedHead:
     if len(weights) == 1:  # two labels get one row: the second's score over the first's
         weights, biases = np.vstack([0 * weights, weights]), np.append(0, biases)
     return TrainedHead(
+        as_published=True,
         labels=regression.classes_.tolist(),
         weights=weights.astype(float).round(6).tolist(),
         biases=biases.astype(float).round(6).tolist(),
@@ -71,3 +75,15 @@ class IntentClassifier:
             Verdict(self._labels[best] if sure >= self._threshold else self._default_intent, sure)
             for best, sure in zip(scores.argmax(axis=1), confidences.tolist(), strict=True)
         ]
+
+
+def load_classifier(
+    settings: Classifier, examples: Mapping[str, Sequence[str]], default_intent: str
+) -> IntentClassifier:
+    """With no `head`, one is fitted to the examples."""
+    encoder = SentenceEncoder(settings)
+    if settings.head:
+        head = TrainedHead.read(Path(settings.head))
+    else:
+        head = fit_examples(encoder, examples)
+    return IntentClassifier(encoder, head, default_intent, settings.threshold)

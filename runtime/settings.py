@@ -78,6 +78,8 @@ class TrainedHead(Section):
 
     format: Literal[1] = 1
     encoder: str | None = None
+    as_published: bool = False
+    """The first release's heads fit the transformer alone, without sentence-transformers' files."""
     labels: list[str]
     weights: list[list[float]]
     biases: list[float]

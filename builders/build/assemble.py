@@ -28,10 +28,10 @@ from headrace.builders.store import MANIFEST, BuiltModel, Manifest, checksums
 from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.core.adapters.held import digest_of
 from headrace.core.builds import TEXT
-from headrace.core.config.schema import Config
+from headrace.core.config.schema import ONNX_FILE, Config
 from headrace.core.errors import SetupError
 from headrace.core.files import checksum, locked, new_folder
-from headrace.core.hub import ADAPTER_FILES, TEXT_FILES, files_in
+from headrace.core.hub import ADAPTER_FILES, ENCODER_SETTINGS, TEXT_FILES, files_in
 from headrace.core.names import CLASSIFIER, flat_name
 from headrace.core.text.tokenizer import Tokenizer
 
@@ -59,6 +59,8 @@ def model_fingerprints(config: Config, pool: str) -> dict[str, str]:
 
 def _settings_by_contents(config: Config, pool: str) -> _Settings:
     dumps, examples = _settings(config, pool)
+    for name in config.encoders_in(pool):
+        dumps[name].setdefault("pooling", None)  # or it would look like the first release's `mean`
     for dump in dumps.values():
         for section, key in (
             (dump, "head"),
@@ -71,8 +73,12 @@ def _settings_by_contents(config: Config, pool: str) -> _Settings:
 
 
 def is_built_from(manifest: Manifest, config: Config, pool: str) -> bool:
-    """The first release's manifests count a file by its path."""
-    by_path = fingerprint(*_settings(config, pool))
+    """The first release's manifests count a file by its path, and omit `pooling: mean`."""
+    dumps, examples = _settings(config, pool)
+    for dump in dumps.values():
+        if dump.get("pooling") == "mean":
+            del dump["pooling"]
+    by_path = fingerprint(dumps, examples)
     return manifest.settings in (settings_fingerprint(config, pool), by_path)
 
 
@@ -166,6 +172,12 @@ class Assembly:
                 _place(self._cache / llm.compiled.name, ["*.json", "*.engine"], folder / ENGINE)
             elif llm and llm.quantized:
                 _place(self._cache / llm.quantized.name, ["*"], folder / WEIGHTS)
+            elif export := self._plan.exports.get(name):
+                _place(
+                    self._cache / export.name,
+                    [*ENCODER_SETTINGS, f"{ONNX_FILE}*"],
+                    folder / WEIGHTS,
+                )
             else:
                 source.download()
                 # A user's own files may be overwritten in place, which a link would follow.

@@ -6,6 +6,7 @@ a checkpoint does not. A comparison that cannot be made is a failure.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from headrace.builders.build.live import Live, LiveVersion, current_version, live_models
 from headrace.builders.build.plan import BuildPlan
@@ -21,10 +22,12 @@ from headrace.builders.quality.report import (
 )
 from headrace.builders.repository.files import REPOSITORY, WEIGHTS
 from headrace.builders.repository.reading import read_config
-from headrace.core.config.schema import Encoder
+from headrace.core.config.schema import CrossEncoder, EmbeddingModel, Encoder, OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.names import CLASSIFIER, flat_name
+from headrace.runtime.settings import from_parameters
 
+Model = TypeVar("Model", bound=OnnxModel)
 RunStep = Callable[[str, Step, Source], None]
 """Runs a step unless it is cached, given a name to show and the source that it reads."""
 
@@ -71,19 +74,29 @@ def judge_llm(plan: BuildPlan, name: str, run: RunStep) -> Verdict:
     return Verdict(alone, _each_live(plan, name, beside))
 
 
-def judge_encoder(plan: BuildPlan, name: str) -> Verdict:
+def judge_encoder(plan: BuildPlan, name: str, run: RunStep) -> Verdict:
     from headrace.builders.quality import encoders  # needs onnxruntime
 
     source = plan.encoders[name]
     assert source, "only a dry run lacks one"
-    assert isinstance(source.checkpoint, Encoder)
-    vectors = encoders.embed_halves(source.checkpoint)
+    model = source.checkpoint
+    if step := plan.exports.get(name):
+        run(name, step, source)
+        model = model.model_copy(update={"source": str(plan.store.cache / step.name)})
+    if isinstance(model, CrossEncoder):
+        scores = encoders.score_halves(model)
+
+        def beside_scores(live: Live) -> GateReport:
+            return encoders.judge_reranker(scores, encoders.score_halves(_held(CrossEncoder, live)))
+
+        return Verdict(encoders.judge_reranker(scores), _each_live(plan, name, beside_scores))
+    assert isinstance(model, Encoder)
+    vectors = encoders.embed_halves(model)
     if name == CLASSIFIER:  # its head is fitted to it, and nobody keeps its vectors
         return Verdict(encoders.judge_alone(vectors))
 
     def beside(live: Live) -> GateReport:
-        assert isinstance(live, LiveVersion), "only an LLM's pools have sources of their own"
-        return encoders.judge_beside(vectors, encoders.embed_halves(_held_encoder(live)))
+        return encoders.judge_beside(vectors, encoders.embed_halves(_held(EmbeddingModel, live)))
 
     return Verdict(encoders.judge_alone(vectors), _each_live(plan, name, beside))
 
@@ -117,8 +130,9 @@ def _scores(live: Live, plan: BuildPlan, name: str, run: RunStep) -> Values:
     return values_of(measures_of(step, cache))
 
 
-def _held_encoder(live: LiveVersion) -> Encoder:
+def _held(kind: type[Model], live: Live) -> Model:
+    assert isinstance(live, LiveVersion), "only an LLM's pools have sources of their own"
     folder = live.folder / REPOSITORY / flat_name(live.model)
     parameters = read_config(folder / "config.pbtxt").parameters
-    given = {key: parameters[key].string_value for key in ("file", "pooling")}
-    return Encoder.model_validate({"source": str(folder / "1" / WEIGHTS), **given})
+    held = from_parameters(kind, {key: each.string_value for key, each in parameters.items()})
+    return held.model_copy(update={"source": str(folder / "1" / WEIGHTS)})

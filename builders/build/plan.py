@@ -26,7 +26,7 @@ from headrace.core.config.schema import Checkpoint, Config, Llm
 from headrace.core.errors import ConfigError, SetupError
 from headrace.core.hub import OutOfReach
 
-_EXTRAS = {"torch": "build", "transformers": "build", "nvidia-modelopt": "build"}
+_EXTRAS = {"torch": "build", "transformers": "build", "nvidia-modelopt": "build", "onnx": "local"}
 
 
 class BuildPlan:
@@ -38,6 +38,11 @@ class BuildPlan:
         """Why a dry run could not look at a model."""
         self._dry_run = dry_run
         self.encoders = {name: self._find(each) for name, each in config.encoders_in(pool).items()}
+        self.exports = {
+            name: source.export_step()
+            for name, source in self.encoders.items()
+            if source and source.needs_export
+        }
         self.llms: dict[str, LlmPlan] = {}
         self.adapters: dict[str, dict[str, HeldAdapter]] = {}
         """By model, and by their own names."""
@@ -50,8 +55,14 @@ class BuildPlan:
         self.settled = self._sharing_gpus()
 
     @property
+    def named_steps(self) -> list[tuple[str, Step]]:
+        """Each with its model's name."""
+        of_llms = [(name, step) for name, plan in self.llms.items() for step in plan.steps]
+        return [*of_llms, *self.exports.items()]
+
+    @property
     def steps(self) -> list[Step]:
-        return [step for plan in self.llms.values() for step in plan.steps]
+        return [step for _, step in self.named_steps]
 
     def _find(self, checkpoint: Checkpoint) -> Source | None:
         try:
@@ -108,7 +119,8 @@ def check_machine(plans: Sequence[BuildPlan]) -> None:
     for step in steps.values():
         for tool in step.tools:
             if tool in _EXTRAS and not installed_version(tool):
-                raise SetupError(f"the {step.kind} step needs {tool}; run pip install '.[build]'")
+                advice = f"run pip install '.[{_EXTRAS[tool]}]'"
+                raise SetupError(f"the {step.kind} step needs {tool}; {advice}")
         if step.kind == "compile" and not (shutil.which("trtllm-build") and compute_capability()):
             raise SetupError(
                 "compiling needs trtllm-build and the GPU that will serve; build in the server "

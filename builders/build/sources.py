@@ -3,20 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from headrace.builders.build.steps import fingerprint
-from headrace.core.config.schema import Checkpoint, Encoder
-from headrace.core.hub import (
-    LLM_FILES,
-    encoder_files,
-    fetch_encoder,
-    fetch_llm,
-    fetch_text_files,
-    files_in,
-)
+from headrace.builders.build.steps import OUT, Step, fingerprint
+from headrace.core import hub
+from headrace.core.config.schema import Checkpoint, OnnxModel
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 
@@ -27,16 +20,23 @@ class Source:
     folder: Path
     revision: str
     """A Hub commit, or a fingerprint of a folder's files."""
+    needs_export: bool = False
+    """It is an encoder with no ONNX file."""
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> Self:
-        folder = fetch_text_files(checkpoint)
+        if isinstance(checkpoint, OnnxModel):
+            folder, exported = hub.fetch_encoder_settings(checkpoint), hub.needs_export(checkpoint)
+        else:
+            folder, exported = hub.fetch_text_files(checkpoint), False
         if str(folder) != checkpoint.source:
-            return cls(checkpoint.model_copy(update={"revision": folder.name}), folder, folder.name)
-        paths = [path for path in files_in(folder, _patterns(checkpoint)) if path.is_file()]
-        stats = {path.name: path.stat() for path in paths}
+            pinned = checkpoint.model_copy(update={"revision": folder.name})
+            return cls(pinned, folder, folder.name, exported)
+        source = cls(checkpoint, folder, "", exported)
+        paths = [path for path in hub.files_in(folder, source.patterns) if path.is_file()]
+        stats = {str(path.relative_to(folder)): path.stat() for path in paths}
         marks = {name: (each.st_size, each.st_mtime_ns) for name, each in stats.items()}
-        return cls(checkpoint, folder, fingerprint(marks) + _sampled(paths))
+        return replace(source, revision=fingerprint(marks) + _sampled(paths))
 
     @property
     def on_hub(self) -> bool:
@@ -44,13 +44,24 @@ class Source:
 
     @property
     def patterns(self) -> Sequence[str]:
-        return _patterns(self.checkpoint)
+        if self.needs_export:
+            return (*hub.ENCODER_SETTINGS, *hub.WEIGHT_FILES)
+        if isinstance(self.checkpoint, OnnxModel):
+            return hub.encoder_files(self.checkpoint)
+        return hub.LLM_FILES
 
     def download(self) -> None:
-        if isinstance(self.checkpoint, Encoder):
-            fetch_encoder(self.checkpoint)
+        if self.needs_export:
+            hub.fetch_encoder_weights(self.checkpoint)
+        elif isinstance(self.checkpoint, OnnxModel):
+            hub.fetch_encoder(self.checkpoint)
         else:
-            fetch_llm(self.checkpoint)
+            hub.fetch_llm(self.checkpoint)
+
+    def export_step(self) -> Step:
+        command = ["headrace", "export", str(self.folder), "--out", OUT]
+        tools = ("onnx", "torch", "transformers")
+        return Step("export", command, tools, {str(self.folder): self.revision})
 
 
 def _sampled(paths: list[Path]) -> str:
@@ -63,7 +74,3 @@ def _sampled(paths: list[Path]) -> str:
                 file.seek(start)
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()[:8]
-
-
-def _patterns(checkpoint: Checkpoint) -> Sequence[str]:
-    return encoder_files(checkpoint) if isinstance(checkpoint, Encoder) else LLM_FILES

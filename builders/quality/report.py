@@ -22,7 +22,15 @@ _FLOORS = ("max_perplexity", "min_accuracy", "min_gleu_ratio")
 _FLOORS_FOR_ANY_TEXTS = {"max_perplexity": 1000, "min_accuracy": 0.1}
 _CLEAR_GLEU_GAIN = 3.0
 _OWN_SCORES = ("bits_per_byte", "perplexity", "accuracy", "gleu", "gleu_ratio", "retrieval")
-_COMPARISONS = ("perplexity_ratio", "kl", "agreement", "loss_ratio", "gleu_drop", "cosine")
+_COMPARISONS = (
+    "perplexity_ratio",
+    "kl",
+    "agreement",
+    "loss_ratio",
+    "gleu_drop",
+    "cosine",
+    "retrieval_drop",
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,15 @@ from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.core.adapters.held import HeldAdapter
 from headrace.core.builds import REPOSITORY as REPOSITORY
 from headrace.core.builds import TEXT
-from headrace.core.config.schema import Checkpoint, Classifier, Config, Encoder, Llm
+from headrace.core.config.schema import (
+    Checkpoint,
+    Classifier,
+    Config,
+    CrossEncoder,
+    EmbeddingModel,
+    Llm,
+    OnnxModel,
+)
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import ConfigError
 from headrace.core.files import new_folder
@@ -75,10 +83,8 @@ def repository_files(config: Config, pool: str, built: Built | None = None) -> F
 
 def checked_head(config: Config, path: Path) -> TrainedHead:
     head, classifier = TrainedHead.read(path), config.classifier
-    if head.encoder != classifier.identity:
-        raise ConfigError(
-            f"{path} was trained on {head.encoder}, but the classifier is {classifier.identity}"
-        )
+    if head.encoder != (identity := classifier.identity(as_published=head.as_published)):
+        raise ConfigError(f"{path} was trained on {head.encoder}, but the classifier is {identity}")
     if not set(head.labels) & config.intents.keys():
         raise ConfigError(f"none of the labels in {path} is one of the config's intents")
     return head
@@ -111,12 +117,17 @@ class _Writer:
             config = model_configs.llm_api(folder, self._held(llm), self._adapters(name, llm))
             self._add_python(config, "llm_api", "LlmApiModel")
 
-    def encoder(self, name: str, encoder: Encoder) -> None:
+    def encoder(self, name: str, encoder: OnnxModel) -> None:
         held = self._held(encoder)
-        if not isinstance(held, Classifier):
+        if isinstance(held, CrossEncoder):
+            config = model_configs.reranker(flat_name(name), held)
+            self._add_python(config, "encoders", "RerankerModel")
+            return
+        if isinstance(held, EmbeddingModel):
             config = model_configs.embedder(flat_name(name), held)
             self._add_python(config, "encoders", "EmbedderModel")
             return
+        assert isinstance(held, Classifier)
         tables: dict[str, Any] = {EXAMPLES_FILE: self._config.examples}
         if held.head:
             tables = {HEAD_FILE: checked_head(self._config, Path(held.head)).model_dump()}

@@ -7,11 +7,11 @@ from tritonclient.grpc import model_config_pb2
 from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.builders.tensorrt.model_config import declare_engine, engine_parameters
 from headrace.core.adapters.held import HeldAdapter
-from headrace.core.config.schema import Classifier, Encoder, Llm
+from headrace.core.config.schema import Classifier, CrossEncoder, EmbeddingModel, Llm
 from headrace.core.config.sections import Section
-from headrace.core.contracts import encoders, text, tokens
+from headrace.core.contracts import encoders, rerankers, text, tokens
 from headrace.core.contracts.model_config import ModelConfig, declare
-from headrace.core.contracts.tensors import TensorSpec
+from headrace.core.contracts.tensors import Specs
 from headrace.core.names import CLASSIFIER, CONTEXT_PARAMETER, ENSEMBLE, LLM_NAMES_PARAMETER, ROUTER
 from headrace.runtime.settings import LlmApiSettings, LlmSettings, to_parameters
 
@@ -33,15 +33,22 @@ def compiled(name: str, model: Llm, path: str, engine: BuiltEngine) -> ModelConf
     return _with_one_instance(declare_engine(name, model.engine), parameters)
 
 
-def embedder(name: str, model: Encoder) -> ModelConfig:
-    settings = Encoder(**model.model_dump(exclude={"pools"}))
-    return _encoder(name, [encoders.EMBEDDING], to_parameters(settings))
+def embedder(name: str, model: EmbeddingModel) -> ModelConfig:
+    settings = EmbeddingModel(**model.model_dump(exclude={"pools"}))
+    inputs, outputs = encoders.EMBEDDER_INPUTS, encoders.EMBEDDER_OUTPUTS
+    return _encoder(name, inputs, outputs, to_parameters(settings))
+
+
+def reranker(name: str, model: CrossEncoder) -> ModelConfig:
+    """A request is a batch already. Joined to others, a short one would wait for them all."""
+    parameters = to_parameters(CrossEncoder(**model.model_dump(exclude={"pools"})))
+    return _encoder(name, rerankers.INPUTS, rerankers.OUTPUTS, parameters, max_batch_size=1)
 
 
 def classifier(settings: Classifier) -> ModelConfig:
     parameters = to_parameters(settings.model_copy(update={"pool": None}))
     del parameters["timeout_ms"]  # the gateway's concern
-    return _encoder(CLASSIFIER, [encoders.INTENT, encoders.CONFIDENCE], parameters)
+    return _encoder(CLASSIFIER, encoders.INPUTS, encoders.CLASSIFIER_OUTPUTS, parameters)
 
 
 def router(llm_names: Iterable[str]) -> ModelConfig:
@@ -79,10 +86,14 @@ def _llm(
     return _in_python(config, to_parameters(settings))
 
 
-def _encoder(name: str, outputs: list[TensorSpec], parameters: Mapping[str, str]) -> ModelConfig:
-    config = declare(
-        name, encoders.INPUTS.values(), outputs, max_batch_size=encoders.MAX_BATCH_SIZE
-    )
+def _encoder(
+    name: str,
+    inputs: Specs,
+    outputs: Specs,
+    parameters: Mapping[str, str],
+    max_batch_size: int = encoders.MAX_BATCH_SIZE,
+) -> ModelConfig:
+    config = declare(name, inputs.values(), outputs.values(), max_batch_size=max_batch_size)
     # No delay: a batch is whatever arrived while the last one ran.
     config.dynamic_batching.default_queue_policy.max_queue_size = _ENCODER_QUEUE_SIZE
     return _in_python(config, parameters)

@@ -1,5 +1,6 @@
 """Whether a replica answers at all, streams, and says where it cut an answer."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -21,6 +22,7 @@ _CHAT_PROMPTS = (
 _CHAT_TOKENS = 16  # a reasoning model's first few are markers, which show as no text
 _SURE_CHARS = 12
 _TEXTS = ("Where is the nearest station?", "She go to school.", "Sum up this report for me.")
+_DOCUMENTS = ("The nearest station is on Mill Street.", *_TEXTS[1:])
 _STREAMED_TOKENS = 24
 _ROOM_TOKENS = 12
 _FILLER = " a"
@@ -37,6 +39,8 @@ async def answers(exam: Exam) -> Finding:
         return await _classifies(exam)
     if exam.target.role == "embedder":
         return await _embeds(exam)
+    if exam.target.role == "reranker":
+        return await _reranks(exam)
     refusals = []
     for route in (COMPLETIONS, CHAT):
         exam.route = route
@@ -51,6 +55,11 @@ async def answers(exam: Exam) -> Finding:
     try:
         finding = await _embeds(exam)
     except Unanswered as error:
+        if error.is_refusal:
+            with suppress(Unanswered):
+                finding = await _reranks(exam)
+                exam.target.role = "reranker"
+                return finding
         raise (refusals[0] if error.is_refusal or error.is_fault else error) from None
     exam.target.role = "embedder"
     return finding
@@ -65,10 +74,12 @@ async def answers_once(exam: Exam) -> Finding:
     try:
         if target.role == "embedder":
             await embed()
+        elif target.role == "reranker":
+            await _rerank(exam, _TEXTS[:1])
         else:
             await exam.client.ask(target, CHAT, "Hi", {"max_tokens": 1})
     except Unanswered as error:
-        if target.role != "embedder" and _may_only_embed(target, error):
+        if target.role not in ("embedder", "reranker") and _may_only_embed(target, error):
             if error.status not in _NO_SUCH_ROUTE and target.kind != "llamacpp":
                 return Finding("fail", str(error), _OF_A_VENDOR)  # it may charge for a fault
             with suppress(Unanswered):
@@ -173,6 +184,23 @@ async def _embeds(exam: Exam) -> Finding:
         return Finding("fail", "different texts do not each get a vector of their own")
     exam.vectors = vectors
     return Finding("ok", f"vectors of {len(vectors[0])} numbers")
+
+
+async def _reranks(exam: Exam) -> Finding:
+    scores = await _rerank(exam, _DOCUMENTS)
+    if len(scores) != len(_DOCUMENTS) or len(set(scores)) == 1:
+        return Finding("fail", "different documents do not each get a score of their own")
+    exam.scores = scores
+    if scores[0] < max(scores):  # it may be meant for another language
+        return Finding("unknown", f"it does not put {shown(_DOCUMENTS[0])} first, as it should")
+    return Finding("ok", f"the right one of {len(scores)} documents comes first")
+
+
+async def _rerank(exam: Exam, documents: Sequence[str]) -> list[float]:
+    """The scores, in the documents' order."""
+    body = {"model": exam.target.model, "query": _TEXTS[0], "documents": documents}
+    results = (await exam.client.post(exam.target, "v1/rerank", body))["results"]
+    return [each["relevance_score"] for each in sorted(results, key=lambda row: row["index"])]
 
 
 async def _classifies(exam: Exam) -> Finding:

@@ -21,8 +21,9 @@ class Exam:
     route: str = COMPLETIONS
     findings: dict[str, Finding] = field(default_factory=dict)
     texts: list[str] = field(default_factory=list)
-    """For its peers to be compared with, as is `vectors`."""
+    """For its peers to be compared with, as are `vectors` and `scores`."""
     vectors: list[list[float]] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
     chats: list[str] = field(default_factory=list)
     """How it met each chat prompt, in words that are the same for replicas that agree."""
     is_given_up: bool = False

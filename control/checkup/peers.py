@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from headrace.control.checkup.exam import Exam
 from headrace.control.checkup.findings import Finding, shown
+from headrace.core.contracts.rerankers import scores_agree
 
 _MIN_COSINE = 0.98
 _MAX_KINDS = 16  # of answers that each replica is compared with, which bounds the work
@@ -19,6 +20,7 @@ class _Sample:
     exam: Exam
     texts: Sequence[str]
     vectors: Sequence[list[float]] = ()
+    scores: Sequence[float] = ()
     verb: str = "it says"
 
 
@@ -26,10 +28,10 @@ def compare(exams: Iterable[Exam]) -> None:
     """Pools and builds differ on purpose, so neither is compared with another."""
     groups: dict[tuple[str, str, str], list[Exam]] = defaultdict(list)
     for exam in exams:
-        if exam.texts or exam.vectors:
+        if exam.texts or exam.vectors or exam.scores:
             groups[exam.target.model, exam.target.pool, exam.target.build].append(exam)
     for group in groups.values():
-        plain = [_Sample(each, list(map(shown, each.texts)), each.vectors) for each in group]
+        plain = [_Sample(x, list(map(shown, x.texts)), x.vectors, x.scores) for x in group]
         for exam, finding in _findings(plain):
             exam.findings["peers"] = finding
         chats = [_Sample(each, each.chats, verb="a chat gets") for each in group if each.chats]
@@ -64,7 +66,7 @@ def _finding(
     if len(camp) > max(1, len(rival)) or any(_agree(sample, x) for x in _larger(camp, camps)):
         return Finding("ok", f"among {count} replicas")
     other = rival[0]
-    difference = "its vectors differ"
+    difference = "its scores differ" if sample.scores else "its vectors differ"
     if sample.texts and other.texts:
         ours, theirs = next(x for x in zip(sample.texts, other.texts, strict=True) if x[0] != x[1])
         difference = f"{sample.verb} {ours}, not {theirs}"
@@ -83,7 +85,7 @@ def _agree(one: _Sample, other: _Sample) -> bool:
         return sum(a != b for a, b in zip(one.texts, other.texts, strict=True)) <= 1
     if one.vectors and other.vectors:
         return min(map(_cosine, one.vectors, other.vectors)) >= _MIN_COSINE
-    return False
+    return bool(one.scores and other.scores) and scores_agree(one.scores, other.scores)
 
 
 def _cosine(one: list[float], other: list[float]) -> float:

@@ -57,6 +57,17 @@ def convert(**options: Any) -> None:
     convert(**options)
 
 
+@click.command()
+@click.argument("source")
+@out_option
+@click.option("--revision", metavar="REV", help="Of a Hub id.")
+def export(**options: Any) -> None:
+    """Export SOURCE, an embedder or a reranker, to ONNX, and check the export."""
+    from headrace.control.commands.export import export
+
+    export(**options)
+
+
 @click.command("eval")
 @click.argument("checkpoint")
 @click.option("--baseline", metavar="SOURCE|FILE", help="The original model, or its saved scores.")
@@ -212,4 +223,4 @@ def train(**options: Any) -> None:
     train(**options)
 
 
-COMMANDS = [quantize, convert, evaluate, build, check_config, repository, classifier]
+COMMANDS = [quantize, convert, export, evaluate, build, check_config, repository, classifier]

@@ -118,7 +118,7 @@ class _PoolBuild:
     def run(self, *, probe: bool, force: bool) -> dict[str, Any]:
         plan = self._plan
         verdicts = {name: judge_llm(plan, name, self._step) for name in plan.llms}
-        verdicts |= {name: judge_encoder(plan, name) for name in plan.encoders}
+        verdicts |= {name: judge_encoder(plan, name, self._step) for name in plan.encoders}
         _show_scores(verdicts)
         if not force and any(each.failures for each in verdicts.values()):
             raise SetupError(_refusal(plan, verdicts))
@@ -202,8 +202,7 @@ def _show(plans: list[BuildPlan], *, as_json: bool) -> None:
                     "command": str(step),
                     "cached": step.is_done(plan.store.cache),
                 }
-                for name, llm in plan.llms.items()
-                for step in llm.steps
+                for name, step in plan.named_steps
             ],
         }
         for plan in plans

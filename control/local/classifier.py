@@ -144,18 +144,14 @@ class _Service(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[m
 
 
 def _require_libraries() -> None:
-    require_extra("classifier", "onnxruntime", "sklearn")
+    require_extra("classifier", "onnxruntime", "safetensors", "sklearn")
 
 
 def _load(config: Config) -> "IntentClassifier":
-    from headrace.runtime.classifier import IntentClassifier, fit_examples
-    from headrace.runtime.encoder import SentenceEncoder
+    from headrace.runtime.classifier import load_classifier
 
     settings = config.classifier
-    encoder = SentenceEncoder(settings)
     if settings.head:
-        head = checked_head(config, Path(settings.head))
-    else:
-        head = fit_examples(encoder, config.examples)
+        checked_head(config, Path(settings.head))
     assert config.default_intent
-    return IntentClassifier(encoder, head, config.default_intent, settings.threshold)
+    return load_classifier(settings, config.examples, config.default_intent)

@@ -13,7 +13,9 @@ from headrace.builders.quality.scores import Scores
 from headrace.builders.quality.served import served_measures
 from headrace.control.local.server import run_triton
 from headrace.core.config.schema import Config
+from headrace.core.contracts import rerankers
 from headrace.core.contracts.encoders import write_texts
+from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import RequestError, SetupError
 from headrace.core.names import flat_name
 from headrace.core.requests import TokenRequest
@@ -46,12 +48,18 @@ async def ask_each(
             asked = TokenRequest([0], max_tokens=1, adapter=adapter)
             await client.generate(flat_name(name), asked, deadline_s)
         for name in map(flat_name, encoders):
-            request = wire.new_request(name, [write_texts(["warm-up"])])
+            request = wire.new_request(name, await _sample_for(client, name, deadline_s))
             _ = [each async for each in client.responses(request.SerializeToString(), deadline_s)]
     except RequestError as error:
         raise SetupError(f"a model failed its first request: {error}") from None
     finally:
         await client.close()
+
+
+async def _sample_for(client: TritonClient, encoder: str, deadline_s: float) -> list[Tensor]:
+    if rerankers.QUERY.name in await client.input_names(encoder, deadline_s):
+        return rerankers.write_request(rerankers.RerankRequest("warm-up", ["warm-up"]))
+    return [write_texts(["warm-up"])]
 
 
 def probe_repository(plan: BuildPlan, repository: Path) -> dict[str, Measures]:

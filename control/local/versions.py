@@ -8,11 +8,13 @@ from headrace.builders.build.assemble import is_built_from
 from headrace.builders.build.limits import about
 from headrace.builders.store import Manifest, Store
 from headrace.builders.tensorrt.limits import check_runtime
+from headrace.control.local.exports import fetch_or_export
 from headrace.core.builds import BuiltText
 from headrace.core.checkpoint import Architecture
 from headrace.core.config.schema import Checkpoint, Config, Llm
 from headrace.core.errors import SetupError
-from headrace.core.hub import fetch_encoder, fetch_llm, fetch_text_files
+from headrace.core.hub import fetch_llm, fetch_text_files
+from headrace.runtime.encoders.folders import check_settings
 from headrace.scheduler.pipeline.codecs import Codecs
 
 
@@ -84,11 +86,13 @@ def download_models(config: Config) -> None:
     for llm in llms:  # refuse any of them before fetching gigabytes of another
         check_architecture(llm)
     check_local_adapters(config)
+    encoders = [each for pool in pools for each in config.encoders_in(pool).values()]
+    for encoder in encoders:
+        check_settings(encoder)
     for llm in llms:
         fetch_llm(llm)
-    for pool in pools:
-        for encoder in config.encoders_in(pool).values():
-            fetch_encoder(encoder)
+    for encoder in encoders:
+        fetch_or_export(encoder)
 
 
 def check_local_adapters(config: Config) -> None:

@@ -17,7 +17,7 @@ from headrace.control.rollouts.answers import ProbeAnswers
 from headrace.control.rollouts.guard import Guard, Probing
 from headrace.control.rollouts.probes import Score, gleu_of
 from headrace.control.rollouts.rounds import Rounds
-from headrace.control.rollouts.vectors import ProbeVectors
+from headrace.control.rollouts.vectors import ProbeScores, ProbeVectors
 from headrace.core.config.hybrid import Probes
 from headrace.core.config.schema import Config
 from headrace.core.tasks import Tasks
@@ -146,7 +146,8 @@ class Controller:
             kept.answers.score = score
             answers, rounds = kept.answers, kept.rounds
         else:
-            kind = ProbeAnswers if llm else ProbeVectors
+            of_encoder = ProbeScores if name in self.config.rerankers else ProbeVectors
+            kind = ProbeAnswers if llm else of_encoder
             answers = kind(asked, settings, score, self._decisions.baselines[name])
             rounds = Rounds(name, settings, answers, Random())
         guard.probing = Probing(answers, rounds, is_configured=given is not None)

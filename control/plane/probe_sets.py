@@ -48,7 +48,7 @@ def probe_sets(config: Config) -> dict[str, ProbeSet]:
         if settings.scorer and not Path(settings.scorer).is_file():
             raise ConfigError(f"models.{name}.probes.scorer: there is no file {settings.scorer}")
         sets[name] = read_probes(settings, config.intents.get(settings.intent or ""))
-    if config.embedders:
+    if encoders := [*config.embedders, *config.rerankers]:
         texts = tuple(map(Probe, read_texts(OWN_TEXTS)))
-        sets |= dict.fromkeys(config.embedders, ProbeSet(texts, f"{len(texts)} general texts"))
+        sets |= dict.fromkeys(encoders, ProbeSet(texts, f"{len(texts)} general texts"))
     return sets

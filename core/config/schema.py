@@ -34,7 +34,9 @@ from headrace.core.names import (
 )
 
 NO_SOURCE = "(none)"
+ONNX_FILE = "onnx/model.onnx"
 
+_POOLED_SECTIONS = ("models", "embedders", "rerankers")
 _LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,22}[a-z0-9])?")
 
 
@@ -152,17 +154,30 @@ class Llm(Pooled):
         return self
 
 
-class Encoder(Checkpoint):
-    file: Text = "onnx/model.onnx"
-    pooling: Literal["mean", "first"] = "mean"
+class OnnxModel(Checkpoint):
+    file: Text = ONNX_FILE
 
-    @property
-    def identity(self) -> str:
+
+class Encoder(OnnxModel):
+    pooling: Literal["mean", "first", "last", "max"] | None = None
+    """By default, as its files say."""
+
+    def identity(self, *, as_published: bool) -> str:
         """A head that was trained on one encoder is noise on another. A folder may move."""
-        return f"{self.source.rpartition('/')[2]} with {self.pooling} pooling"
+        pooling = self.pooling or ("its own" if as_published else "mean")
+        return f"{self.source.rpartition('/')[2]} with {pooling} pooling"
 
 
-class Embedder(Encoder, Pooled):
+class EmbeddingModel(Encoder):
+    normalize: bool | None = None
+    truncate: bool = False
+
+
+class CrossEncoder(OnnxModel):
+    truncate: bool = True
+
+
+class _PooledEncoder(Pooled):
     @model_validator(mode="before")
     @classmethod
     def _has_one_checkpoint(cls, given: Any) -> Any:
@@ -171,11 +186,27 @@ class Embedder(Encoder, Pooled):
             for key in CHECKPOINT_KEYS:
                 if isinstance(pool, dict) and key in pool:
                     problem = (
-                        "only an LLM's pool takes it, since two checkpoints' embeddings cannot "
-                        "be compared; add another embedder"
+                        "only an LLM's pool takes it, since two checkpoints' embeddings or scores "
+                        f"cannot be compared; add another {cls.__name__.lower()}"
                     )
                     raise WrongKey("pools", name, key, problem=problem)
         return given
+
+    @model_validator(mode="after")
+    def _settings_reach_a_replica(self) -> Self:
+        if not any(pool.is_built for pool in self.pools.values()):
+            for key in sorted(self.model_fields_set & {"normalize", "truncate"}):
+                problem = "it is written into a repository, and none of the pools is built here"
+                raise WrongKey(key, problem=problem)
+        return self
+
+
+class Embedder(EmbeddingModel, _PooledEncoder):
+    pass
+
+
+class Reranker(CrossEncoder, _PooledEncoder):
+    pass
 
 
 class Classifier(Encoder):
@@ -218,6 +249,7 @@ class Config(Section):
     store: Text | None = None
     models: dict[ModelName, Llm] = {}
     embedders: dict[ModelName, Embedder] = {}
+    rerankers: dict[ModelName, Reranker] = {}
     intents: dict[ModelName, Intent] = {}
     classifier: Classifier = Classifier()
     gateway: GatewaySettings = GatewaySettings()
@@ -225,7 +257,7 @@ class Config(Section):
 
     @property
     def pooled(self) -> dict[str, Pooled]:
-        return {**self.models, **self.embedders}
+        return {**self.models, **self.embedders, **self.rerankers}
 
     @property
     def adapter_bases(self) -> dict[str, str]:
@@ -282,8 +314,9 @@ class Config(Section):
     def llms_in(self, pool: str) -> dict[str, Llm]:
         return {name: llm.in_pool(pool) for name, llm in self.models.items() if _holds(pool, llm)}
 
-    def encoders_in(self, pool: str) -> dict[str, Encoder]:
-        found: dict[str, Encoder] = {n: e for n, e in self.embedders.items() if _holds(pool, e)}
+    def encoders_in(self, pool: str) -> dict[str, OnnxModel]:
+        pooled: dict[str, Embedder | Reranker] = {**self.embedders, **self.rerankers}
+        found: dict[str, OnnxModel] = {n: e for n, e in pooled.items() if _holds(pool, e)}
         if self.classifies and self.classifier.pool in (None, pool):
             found[CLASSIFIER] = self.classifier
         return found
@@ -301,7 +334,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         owners = dict.fromkeys(RESERVED_NAMES, "Headrace itself")
-        for section in ("models", "embedders", "intents"):
+        for section in (*_POOLED_SECTIONS, "intents"):
             for name in getattr(self, section):
                 if owner := owners.get(flat_name(name)):
                     problem = f"the name is already used by {owner}; choose another"
@@ -320,7 +353,8 @@ class Config(Section):
         first: dict[str, Pool] = {}
         for name, model in self.pooled.items():
             for key, pool in model.pools.items():
-                where = ("models" if name in self.models else "embedders", name, "pools", key)
+                section = next(each for each in _POOLED_SECTIONS if name in getattr(self, each))
+                where = (section, name, "pools", key)
                 if pool.is_built and first.setdefault(key, pool).shape != pool.shape:
                     problem = (
                         "pools of one name share their replicas; give them the same count, "

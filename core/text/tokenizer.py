@@ -17,10 +17,11 @@ from headrace.core.text.token_bytes import of_byte_level, of_sentencepiece
 class Tokenizer:
     """Never pads and never truncates, whatever tokenizer.json asks for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, definition: str | None = None) -> None:
+        """`definition` is read in place of the folder's tokenizer.json."""
         path = folder / "tokenizer.json"
         try:
-            loaded = tokenizers.Tokenizer.from_file(str(path))
+            loaded = tokenizers.Tokenizer.from_str(definition or path.read_text("utf-8"))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"cannot read {path}: {error}") from None
         if hasattr(loaded, "compile"):
@@ -54,6 +55,11 @@ class Tokenizer:
         # In 0.22 only the batch call lets other threads run meanwhile.
         encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=framed)
         return [encoding.ids for encoding in encodings]
+
+    def encode_pair(self, first: str, second: str) -> list[tuple[int, int]]:
+        """Each token with its type, framed as a cross-encoder reads two texts."""
+        (encoding,) = self._tokenizer.encode_batch([(first, second)], add_special_tokens=True)
+        return list(zip(encoding.ids, encoding.type_ids, strict=True))
 
     def decode(self, tokens: list[int], *, with_special: bool = False) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=not with_special)

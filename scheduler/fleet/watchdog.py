@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from headrace.core.contracts.encoders import write_texts
+from headrace.core.contracts import encoders, rerankers
+from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import Code
 from headrace.core.requests import TextRequest, TokenRequest
 from headrace.core.tasks import Tasks
@@ -20,7 +21,7 @@ from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.policy.load import ModelLoad
 from headrace.scheduler.policy.retries import Failure, Fault
 from headrace.scheduler.upstreams.calls import Call, Sink
-from headrace.scheduler.upstreams.openai.calls import EMBEDDINGS, OpenAiCall
+from headrace.scheduler.upstreams.openai.calls import EMBEDDINGS, RERANK, OpenAiCall
 from headrace.scheduler.upstreams.openai.requests import CHAT, COMPLETIONS
 from headrace.scheduler.upstreams.triton import wire
 from headrace.scheduler.upstreams.triton.calls import InferCall, TokenCall
@@ -36,6 +37,7 @@ _OPENAI_PROBES: dict[str, dict[str, Any]] = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
     COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
     EMBEDDINGS: {"input": "Hi"},
+    RERANK: {"query": "Hi", "documents": ["Hi"]},
 }
 
 
@@ -135,7 +137,15 @@ def _probe(host: HostedModel, deadline_s: float, sink: Sink) -> Call[Any] | None
     if model := host.text_model:
         inputs = model.write("Hi", TextRequest("Hi"), asked)
         return TextCall(channel, host.name, model, inputs, deadline_s, sink)
-    if [each.name for each in host.config.input] == ["text_input"] and not host.streams:
-        request = wire.new_request(host.name, [write_texts(["Hi"])])
+    if not host.streams and (made_up := _encoder_inputs({x.name for x in host.config.input})):
+        request = wire.new_request(host.name, made_up)
         return InferCall(channel, request.SerializeToString(), deadline_s, sink)
+    return None
+
+
+def _encoder_inputs(names: set[str]) -> list[Tensor] | None:
+    if names == rerankers.INPUTS.keys():
+        return rerankers.write_request(rerankers.RerankRequest("Hi", ["Hi"]))
+    if names in (set(encoders.INPUTS), set(encoders.EMBEDDER_INPUTS)):
+        return [encoders.write_texts(["Hi"])]
     return None

@@ -13,7 +13,7 @@ from headrace.scheduler.policy.needs import INSIDE
 from headrace.scheduler.telemetry.inventory import inventory, read_load
 
 _ONE = "/admin/models/(?P<name>[^/]+)/replicas/(?P<replica>[^/]+)"
-_OPENAI_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+_OPENAI_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank")
 
 
 class ReplicaRoutes:

@@ -32,8 +32,10 @@ class Catalog:
         """The LLMs that have pools on Triton and OpenAI-compatible ones, and their adapters."""
         self._intents = IntentTable(config.intents, config.default_intent or "", self._bases)
         self._routed = {*config.intents, ENSEMBLE} if config.intents else set()
-        self.encoders = {*config.embedders, *([CLASSIFIER] if config.classifies else [])}
-        """Our own embedders and classifier, whose contract the gateway checks."""
+        self.rerankers = config.rerankers.keys()
+        classifiers = [CLASSIFIER] if config.classifies else []
+        self.encoders = {*config.embedders, *self.rerankers, *classifiers}
+        """Our own embedders, rerankers and classifier, whose contract the gateway checks."""
 
     @property
     def mixed(self) -> set[str]:

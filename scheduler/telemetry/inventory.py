@@ -12,7 +12,7 @@ from headrace.scheduler.fleet.scrape import scrape_once
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.policy.needs import INSIDE
 
-Role = Literal["llm", "embedder", "classifier", "other"]
+Role = Literal["llm", "embedder", "reranker", "classifier", "other"]
 
 _VERSION = importlib.metadata.version("headrace")
 
@@ -131,6 +131,8 @@ def _described(pipeline: Pipeline, name: str, host: HostedModel) -> Target:
 
 
 def _role(pipeline: Pipeline, name: str) -> Role:
+    if name in pipeline.catalog.rerankers:
+        return "reranker"
     if name in pipeline.catalog.encoders:
         return "classifier" if name == CLASSIFIER else "embedder"
     return "llm" if pipeline.catalog.chats(name) else "other"

@@ -5,21 +5,30 @@ import time
 from contextlib import suppress
 
 from headrace.core.contracts.encoders import EMBEDDING
+from headrace.core.contracts.rerankers import RerankRequest
 from headrace.core.errors import RequestError
 from headrace.core.intents import Route
 from headrace.core.requests import Message, TextRequest
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operations.encoding import EncodeOperation
+from headrace.scheduler.pipeline.operations.reranking import RerankOperation
 from headrace.scheduler.pipeline.operations.text import TextOperation
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.telemetry.reports import Answers, Round
 
 _TIMEOUT_S = 60.0  # for a whole round
 _AT_ONCE = 8
+_OTHER_DOCUMENTS = (
+    "The train leaves at nine, and takes two hours to reach the coast.",
+    "Stir the flour into the butter, and add the milk a little at a time.",
+    "The court ruled that the contract had ended in May.",
+)
 
 
 async def ask_round(pipeline: Pipeline, asked: Round) -> Answers:
     ask = _ask_for_a_vector if asked.model in pipeline.config.embedders else _ask_for_text
+    if asked.model in pipeline.config.rerankers:
+        ask = _ask_for_scores
     deadline_s = time.monotonic() + _TIMEOUT_S
 
     async def answer(pool: str, prompt: str, turn: asyncio.Semaphore) -> str | None:
@@ -54,3 +63,12 @@ async def _ask_for_a_vector(pipeline: Pipeline, caller: Caller, asked: Round, pr
         asked.model, caller, lambda: EncodeOperation(caller, asked.model, [prompt])
     )
     return " ".join(f"{each:.2g}" for each in outputs[EMBEDDING.name].values)
+
+
+async def _ask_for_scores(pipeline: Pipeline, caller: Caller, asked: Round, prompt: str) -> str:
+    """The prompt's start is the query, and the whole of it is the first of the documents."""
+    request = RerankRequest(prompt[: 1 + len(prompt) // 3], [prompt, *_OTHER_DOCUMENTS])
+    (scored,), _ = await pipeline.whole(
+        asked.model, caller, lambda: RerankOperation(caller, asked.model, request)
+    )
+    return " ".join(f"{each:.4g}" for each in scored.scores)

@@ -55,5 +55,5 @@ def test_head_for_another_encoder_is_refused(trained):
     config = yaml.safe_load(DEFAULT_CONFIG.read_text())
     config["classifier"] |= {"head": "head.json", "pooling": "first"}
     (folder / "other.yaml").write_text(json.dumps(config))
-    with pytest.raises(ConfigError, match="was trained on all-MiniLM-L6-v2 with mean pooling"):
+    with pytest.raises(ConfigError, match="was trained on all-MiniLM-L6-v2 with its own pooling"):
         repository_files(load_config(folder / "other.yaml"), "local")

@@ -22,7 +22,7 @@ def test_router_is_left_out_where_it_could_not_reach_an_intents_model():
     config = load_config()
     del config.models["large"]
     models = {path.split("/")[0] for path in repository_files(config, "local")}
-    assert models == {"classifier", "embed", "small"}
+    assert models == {"classifier", "embed", "rerank", "small"}
 
 
 def test_existing_folder_is_never_overwritten(tmp_path):

@@ -21,7 +21,7 @@ def load(tmp_path):
 
 def test_default_config_has_the_names_that_users_rely_on():
     config = load_config()
-    assert list(config.pooled) == ["small", "large", "embed"]
+    assert list(config.pooled) == ["small", "large", "embed", "rerank"]
     assert list(config.intents) == ["grammar", "chat", "summarize", "related_questions"]
 
 

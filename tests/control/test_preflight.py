@@ -11,6 +11,7 @@ from headrace.control.cli.main import main
 from support.tiny_models import write_tiny_llm
 
 WEIGHTS = "model.safetensors"
+POOLED_LLM = {"source": "./tiny", "pooling": "last"}
 VENDOR = {"openai": {"url": "http://127.0.0.1:1/v1", "key_env": "NO_SUCH_KEY"}, "weight": 0}
 
 
@@ -73,14 +74,16 @@ def test_damaged_checkpoint_is_refused(model, cause):
 @pytest.mark.parametrize(
     ("cause", "settings"),
     [
-        ("has no onnx/model.onnx", {"embedders": {"embed": {"source": "./tiny"}}}),
+        ("which writes text", {"embedders": {"embed": {"source": "./tiny"}}}),
+        ("must be a cross-encoder", {"rerankers": {"rerank": {"source": "./tiny"}}}),
+        ("has no lost.onnx", {"embedders": {"embed": POOLED_LLM | {"file": "lost.onnx"}}}),
         ("neither a folder nor a Hub id", {"llm": {"source": "my/models/tiny"}}),
         ("lost.csv: cannot read it", {"llm": {"probes": {"prompts": "lost.csv"}}}),
         ("NO_SUCH_KEY", {"llm": {"pools": {"own": {"replicas": 1}, "vendor": VENDOR}}}),
         ("lost.json", {"gateway": {"keys_file": "lost.json"}}),
         ("TLS files", {"gateway": {"tls": {"certificate": "a.pem", "private_key": "b.pem"}}}),
         ("lost.json", {"classifier": {"head": "lost.json"}}),
-        ("cannot run", {"embedders": {"embed": {"source": "./tiny", "file": WEIGHTS}}}),
+        ("cannot run", {"embedders": {"embed": POOLED_LLM | {"file": WEIGHTS}}}),
     ],
 )
 def test_config_that_would_not_serve_is_refused(model, cause, settings):

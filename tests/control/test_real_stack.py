@@ -4,6 +4,7 @@ import asyncio
 import json
 import queue
 import re
+from functools import partial
 
 import numpy as np
 import openai
@@ -12,6 +13,7 @@ import tritonclient.grpc as triton
 import yaml
 
 from headrace.control.config_file import DEFAULT_CONFIG
+from headrace.core.contracts import rerankers
 from headrace.core.contracts.encoders import INTENT, write_texts
 from headrace.core.contracts.tensors import Tensor
 from headrace.scheduler.upstreams.triton import wire
@@ -203,6 +205,41 @@ def test_second_gateway_fronts_the_same_replicas_with_no_config(tmp_path, replic
         models = fronting.status()["replicas"][0]["models"]
     assert json.loads(result.stdout)["text"] == "You have an issue."
     assert models["ensemble"]["signal"] == "engine"
+
+
+async def test_reranker_puts_the_answer_first_on_each_protocol(served, client):
+    documents = ["Tax is due in April.", *["Cats purr."] * 69, "Paris is the capital of France."]
+    body = {"query": "What is the capital of France?", "documents": documents, "top_n": 2}
+    http = openai.OpenAI(base_url=f"http://{served.http}/v1", api_key="none")
+    reply = http.post("/rerank", body=body | {"model": "rerank"}, cast_to=object)
+    best, other = reply["results"]
+    assert (best["index"], best["relevance_score"] > 5 > other["relevance_score"]) == (70, True)
+    tokens = 71 * (7 + 3) + 6 + 69 * 4 + 7  # the query and three special tokens, with each document
+    assert reply["usage"] == {"prompt_tokens": tokens, "total_tokens": tokens}
+    inputs = rerankers.write_request(rerankers.RerankRequest(**body))
+    answer = await client.infer(tensor_request("rerank", *inputs))
+    assert list(answer.outputs["index"]) == [70, other["index"]]
+    documents[66] = "word " * 600
+    with pytest.raises(openai.BadRequestError, match="too long at index 66: it has 610 tokens"):
+        http.post("/rerank", body=body | {"model": "rerank", "truncate": False}, cast_to=object)
+
+
+def test_long_text_among_many_is_named_or_cut(served):
+    embed = partial(
+        openai.OpenAI(base_url=f"http://{served.http}/v1", api_key="none").embeddings.create,
+        model="embed",
+        input=["one"] * 70 + ["word " * 600] + ["one"] * 5,
+    )
+    with pytest.raises(openai.BadRequestError, match="at index 70: it has 602 tokens") as refusal:
+        embed()
+    assert refusal.value.code == "context_length_exceeded"
+    reply = embed(dimensions=8, extra_body={"truncate": True})
+    assert reply.usage.model_dump() == dict.fromkeys(
+        ["prompt_tokens", "total_tokens"], 75 * 3 + 512
+    )
+    vectors = np.array([each.embedding for each in reply.data])
+    assert vectors.shape == (76, 8)
+    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-6)
 
 
 def test_official_openai_client_chats_and_embeds(served):

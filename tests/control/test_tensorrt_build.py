@@ -211,7 +211,7 @@ async def test_shared_h100_ensemble_answers_with_only_its_llm_backend_swapped(tm
 
 async def test_router_refuses_what_its_llm_would_ignore():
     """The LLM here is a Python model with the parameters of a lookahead engine."""
-    config = load_config(None).model_copy(update={"embedders": {}})
+    config = load_config(None).model_copy(update={"embedders": {}, "rerankers": {}})
     files = repository_files(config, "local")
     files = {path: each for path, each in files.items() if path.startswith("router/")}
     for name in config.models:

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from headrace.control.config_file import load_config
+from headrace.core.contracts.encoders import NO_OPTIONS
 from headrace.core.errors import InvalidRequest
 from headrace.runtime.classifier import IntentClassifier, fit_examples
-from headrace.runtime.encoder import SentenceEncoder
+from headrace.runtime.encoders.embedder import SentenceEncoder
 
 CONFIG = load_config()
 
@@ -45,11 +46,11 @@ def test_two_intents_are_told_apart(encoder):
 
 
 def test_embedding_does_not_depend_on_its_batch(encoder):
-    rows = encoder.tokenize_whole(["a much longer text " * 9, "short", "a little longer"])
-    alone = np.concatenate([encoder.embed([row]) for row in rows])
-    np.testing.assert_allclose(encoder.embed(rows), alone, atol=1e-5)
+    texts = ["a much longer text " * 9, "short", "a little longer", "a little shorter too"]
+    alone = np.concatenate([encoder.embed([text], NO_OPTIONS) for text in texts])
+    np.testing.assert_allclose(encoder.embed(texts, NO_OPTIONS), alone, atol=1e-5)
 
 
 def test_text_too_long_to_embed_is_refused_not_cut(encoder):
     with pytest.raises(InvalidRequest, match="602 tokens"):
-        encoder.tokenize_whole(["word " * 600])
+        encoder.embed(["word " * 600], NO_OPTIONS)

@@ -8,7 +8,7 @@
 {{- define "headrace.pools" -}}
 {{- $config := include "headrace.config" . | fromYaml -}}
 {{- $pools := dict -}}
-{{- range $section := list "models" "embedders" -}}
+{{- range $section := list "models" "embedders" "rerankers" -}}
 {{- range $modelName, $model := get $config $section | default dict -}}
 {{- range $name, $pool := $model.pools | default dict -}}
 {{- $place := $pool.kubernetes | default dict -}}
@@ -84,7 +84,7 @@ then leaves out goes back to 1, so while Helm holds it, it is given the size tha
 {{- define "headrace.reach" -}}
 {{- $config := include "headrace.config" . | fromYaml -}}
 {{- $reach := dict .Release.Namespace list -}}
-{{- range $section := list "models" "embedders" -}}
+{{- range $section := list "models" "embedders" "rerankers" -}}
 {{- range $model := get $config $section | default dict -}}
 {{- range $name, $pool := $model.pools -}}
 {{- if hasKey $pool "kubernetes" -}}

@@ -1,66 +1,70 @@
 """OpenAI's embeddings route."""
 
 import base64
+import re
 import struct
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from headrace.core.contracts.encoders import MAX_BATCH_SIZE
-from headrace.core.errors import InvalidRequest, quote
-from headrace.scheduler.frontends.exchange import Json, read_all, write_json
+from headrace.core.contracts.encoders import MAX_TEXTS, Options
+from headrace.core.errors import InvalidRequest
+from headrace.scheduler.frontends.exchange import Json, write_json
 from headrace.scheduler.frontends.openai.requests import read_body
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.pipeline.operation import Operation
 from headrace.scheduler.pipeline.operations.encoding import EncodeOperation, Outputs
 from headrace.scheduler.pipeline.outcome import Outcome
-from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.transport.json_body import Unread
 
-_MAX_TEXTS = 32 * MAX_BATCH_SIZE
-_MAX_VALUES = 50_000
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+
+_STARTS_WITH_AN_ID = re.compile(rb"[\s\[]{1,64}[0-9]")
+_SEND_TEXT = (
+    "input holds token ids, which may be another tokenizer's, so send text; with LangChain's "
+    "OpenAIEmbeddings, set check_embedding_ctx_length=False"
+)
 
 
-class _Body(BaseModel):
+class EncoderBody(BaseModel):
+    """What both embedders and rerankers take."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    input: str | Annotated[list[str], Field(min_length=1, max_length=_MAX_TEXTS, fail_fast=True)]
+    truncate: bool | None = None
+    prompt_name: Annotated[str, Field(max_length=256)] | None = None
+    # vLLM's
+    truncate_prompt_tokens: Count | Literal[-1] | None = None
+    priority: Literal[0] = 0
+
+
+class _Body(EncoderBody):
+    input: str | Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
 
 
-class PostedEmbeddings:
-    """Each batch is written as it comes, since all together may be millions of numbers."""
+class Embedding:
+    """Reads a body, and writes each batch as it comes, since all may be millions of numbers."""
 
-    def __init__(self, pipeline: Pipeline, caller: Caller, body: Json) -> None:
-        self._pipeline = pipeline
-        self._caller = caller
-        self._body = body
+    def __init__(self, caller: Caller, body: Json) -> None:
+        given = read_body(_Body, body)
+        texts = [given.input] if isinstance(given.input, str) else given.input
+        if "" in texts:
+            raise InvalidRequest(f"input is empty at index {texts.index('')}")
+        options = Options(
+            given.truncate, given.truncate_prompt_tokens, given.prompt_name, given.dimensions
+        )
+        self.operation = EncodeOperation(caller, body["model"], texts, options)
+        self._is_packed = given.encoding_format == "base64"
         self._parts: list[bytes] = []
         self._count = 0
-
-    def read(self) -> Operation[Any]:
-        body, name = read_all(self._body, _MAX_VALUES), self._body["model"]
-        if not self._pipeline.catalog.encodes(name):
-            raise InvalidRequest(f"{quote(name)} is not an embedder")
-        given = read_body(_Body, body)
-        self._is_packed = given.encoding_format == "base64"
-        texts = [given.input] if isinstance(given.input, str) else given.input
-        if not all(texts):
-            raise InvalidRequest("input is empty")
-        return EncodeOperation(self._caller, name, texts)
-
-    def events(self, pieces: list[Any]) -> bytes:
-        raise AssertionError("embeddings do not stream")
 
     def keep(self, pieces: list[Outputs]) -> None:
         self._parts += map(self._part, pieces)
 
     def whole(self, outcome: Outcome) -> list[bytes]:
-        usage = outcome.usage
-        assert usage
-        counts: Json = {"prompt_tokens": usage.input_tokens, "total_tokens": usage.input_tokens}
-        counts |= {"estimated": True} if usage.estimated else {}
-        head = write_json({"object": "list", "model": self._body["model"], "usage": counts})
-        return [head[:-1] + b',"data":[', *self._parts, b"]}"]
+        head = {"object": "list", "model": self.operation.model, "usage": write_usage(outcome)}
+        return [write_json(head)[:-1] + b',"data":[', *self._parts, b"]}"]
 
     def _part(self, outputs: Outputs) -> bytes:
         values, width = outputs["embedding"].values, outputs["embedding"].shape[1]
@@ -71,3 +75,23 @@ class PostedEmbeddings:
             rows.append({"object": "embedding", "index": self._count, "embedding": vector})
             self._count += 1
         return separator + write_json(rows)[1:-1]
+
+
+def refuse_token_ids(given: object) -> None:
+    """It looks only at the start of `input`, which may be too large to have been read."""
+    if isinstance(given, Unread):
+        has_ids = bool(_STARTS_WITH_AN_ID.match(given.text))
+    else:
+        first = given[0] if isinstance(given, list) and given else None
+        has_ids = type(first[0] if isinstance(first, list) and first else first) is int
+    if has_ids:
+        refusal = InvalidRequest(_SEND_TEXT)
+        refusal.param = "input"
+        raise refusal
+
+
+def write_usage(outcome: Outcome) -> Json:
+    usage = outcome.usage
+    assert usage
+    counts: Json = {"prompt_tokens": usage.input_tokens, "total_tokens": usage.input_tokens}
+    return counts | ({"estimated": True} if usage.estimated else {})

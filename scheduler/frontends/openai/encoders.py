@@ -1,17 +1,27 @@
-"""The routes of embedders. A model on OpenAI-compatible servers gets the body as it came."""
+"""The routes of embedders and rerankers.
 
+A model that only OpenAI-compatible servers serve gets the body as it came. So does one that has
+such a pool among others, if the body asks for what the gateway cannot do itself.
+"""
+
+from functools import partial
 from typing import Any
 
-from headrace.core.errors import InvalidRequest
-from headrace.scheduler.frontends.exchange import Endpoint, Exchange
-from headrace.scheduler.frontends.openai.embeddings import PostedEmbeddings
+from headrace.core.errors import InvalidRequest, RequestError, quote
+from headrace.scheduler.frontends.exchange import Endpoint, Exchange, read_all
+from headrace.scheduler.frontends.openai.embeddings import Embedding, refuse_token_ids
+from headrace.scheduler.frontends.openai.rerank import Reranking
 from headrace.scheduler.frontends.service import Service
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operation import Operation
 from headrace.scheduler.pipeline.operations.openai import OpenAiOperation
 from headrace.scheduler.pipeline.outcome import Outcome
 from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.policy import needs
+from headrace.scheduler.upstreams.openai.calls import EMBEDDINGS, RERANK
 from headrace.scheduler.upstreams.openai.requests import OpenAiRequest
+
+_MAX_VALUES = 50_000
 
 
 class EncoderApi:
@@ -19,36 +29,79 @@ class EncoderApi:
         self._pipeline = service.pipeline
 
     def routes(self) -> dict[str, Endpoint]:
-        return {"POST /v1/embeddings": Endpoint(self._post, is_inference=True)}
+        rerank = Endpoint(partial(self._post, RERANK), is_inference=True)
+        return {
+            "POST /v1/embeddings": Endpoint(partial(self._post, EMBEDDINGS), is_inference=True),
+            "POST /v1/rerank": rerank,
+            "POST /v2/rerank": rerank,  # where Cohere's ClientV2 sends it
+            "POST /rerank": rerank,  # where vLLM has it too
+        }
 
-    def _post(self, exchange: Exchange) -> None:
-        body, caller, pipeline = exchange.json(), exchange.caller, self._pipeline
+    def _post(self, path: str, exchange: Exchange) -> None:
+        exchange.path = f"/v1/{path}"  # which decides the shape of an error
+        body, caller = exchange.json(), exchange.caller
         if not isinstance(name := body.get("model"), str):
             raise InvalidRequest("model is required")
         if not caller.session:
-            caller.session = str(body.get("user") or "")
-        if pipeline.catalog.is_openai(name):
-            request = OpenAiRequest(exchange.path.removeprefix("/v1/"), body)
-            exchange.serve(name, _Relayed(pipeline, caller, request))
-        else:
-            exchange.serve(name, PostedEmbeddings(pipeline, caller, body))
+            caller.session = str(body.get("user") or body.get("safety_identifier") or "")
+        exchange.serve(name, _Posted(self._pipeline, caller, OpenAiRequest(path, body)))
 
 
-class _Relayed:
+class _Posted:
     def __init__(self, pipeline: Pipeline, caller: Caller, request: OpenAiRequest) -> None:
         self._pipeline = pipeline
         self._caller = caller
         self._request = request
-        self._parts: list[bytes] = []
+        self._name: str = request.body["model"]
+        self._relayed: list[bytes] = []
 
     def read(self) -> Operation[Any]:
+        self._own: Embedding | Reranking | None = None
+        if not self._pipeline.catalog.is_openai(self._name):
+            self._require_kind()
+            try:
+                self._own = own = self._read_own()
+                return own.operation
+            except InvalidRequest:
+                if not self._has_openai_pool():
+                    raise
         return OpenAiOperation(self._pipeline, self._caller, self._request, self._caller.size)
 
-    def events(self, pieces: list[bytes]) -> bytes:
+    def events(self, pieces: list[Any]) -> bytes:
         raise AssertionError("an encoder's answer does not stream")
 
-    def keep(self, pieces: list[bytes]) -> None:
-        self._parts += pieces
+    def keep(self, pieces: list[Any]) -> None:
+        if self._own:
+            self._own.keep(pieces)
+        else:
+            self._relayed += pieces
 
     def whole(self, outcome: Outcome) -> list[bytes]:
-        return self._parts
+        return self._own.whole(outcome) if self._own else self._relayed
+
+    def _require_kind(self) -> None:
+        catalog, name = self._pipeline.catalog, self._name
+        reranks = self._request.path == RERANK
+        if not catalog.encodes(name):
+            raise InvalidRequest(
+                f"{quote(name)} is not {'a reranker' if reranks else 'an embedder'}"
+            )
+        if reranks and name not in catalog.rerankers:
+            raise InvalidRequest(f"{quote(name)} is not a reranker; send it to /v1/embeddings")
+        if not reranks and name in catalog.rerankers:
+            raise InvalidRequest(f"{quote(name)} is not an embedder; send it to /v1/rerank")
+
+    def _read_own(self) -> Embedding | Reranking:
+        if self._request.path == RERANK:
+            return Reranking(self._caller, read_all(self._request.body, _MAX_VALUES))
+        refuse_token_ids(self._request.body.get("input"))
+        return Embedding(self._caller, read_all(self._request.body, _MAX_VALUES))
+
+    def _has_openai_pool(self) -> bool:
+        """One that has traffic, and that this caller may use."""
+        try:
+            job = self._caller.job(1, needs.OPENAI, streams=False)
+            self._pipeline.placement.choices(self._name, job)
+        except RequestError:
+            return False
+        return True

@@ -5,12 +5,13 @@ import importlib.metadata
 
 from tritonclient.grpc import service_pb2
 
-from headrace.core.contracts import encoders, text
+from headrace.core.contracts import text
 from headrace.core.contracts.model_config import ModelConfig, declare, wire_datatype
 from headrace.core.errors import Code, RequestError
 from headrace.scheduler.access.grants import Grant
 from headrace.scheduler.fleet.versions import in_order, newest
 from headrace.scheduler.frontends.service import Headers, Service
+from headrace.scheduler.frontends.triton import encoding
 from headrace.scheduler.frontends.triton.inference import check_version
 from headrace.scheduler.frontends.triton.responses import VERSION
 from headrace.scheduler.telemetry.metrics import Metrics
@@ -71,7 +72,10 @@ class Descriptions:
     def config_of(self, request: Message) -> ModelConfig:
         if self._answers_for(request):
             return _text_config(request.name)
-        return newest(self._fleet.hosts(request.name, request.version)).config
+        host = newest(self._fleet.hosts(request.name, request.version))
+        if host.speaks_openai and request.name in self._catalog.encoders:
+            return encoding.config_of(self._catalog, request.name)
+        return host.config
 
     async def model_metadata(self, request: Message) -> Message:
         if self._answers_for(request):
@@ -79,7 +83,7 @@ class Descriptions:
         self._require_keys("metadata", request)
         host = newest(self._fleet.hosts(request.name, request.version))
         if host.speaks_openai:
-            return _metadata(declare(request.name, encoders.INPUTS.values(), [encoders.EMBEDDING]))
+            return _metadata(encoding.config_of(self._catalog, request.name))
         try:
             response = await host.triton.metadata(host.name, request.version)
         except RequestError as error:  # its words may name the replica

@@ -73,7 +73,8 @@ class Generation:
         return b"".join(sse.event(_answer(each)) for each in responses if each.outputs)
 
     def keep(self, pieces: list[Any]) -> None:
-        self._body = _answer(wire.parse_response(self._inference.write(pieces)[0]))
+        if pieces:
+            self._body = _answer(wire.parse_response(self._inference.write(pieces)[0]))
 
     def whole(self, outcome: Outcome) -> list[bytes]:
         return [self._body]

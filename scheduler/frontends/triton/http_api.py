@@ -154,7 +154,8 @@ class _PostedTensors:
         raise AssertionError("/infer does not stream")
 
     def keep(self, pieces: list[Any]) -> None:
-        (self._response,) = self._inference.write(pieces)
+        if pieces:  # a reranker's batches before the last have none
+            (self._response,) = self._inference.write(pieces)
 
     def whole(self, outcome: Outcome) -> Steps[Written]:
         return self._write(self._response)

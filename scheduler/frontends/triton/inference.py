@@ -1,10 +1,9 @@
 """One inference request in Triton's protocol: for text, for an encoder, or to pass through."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
-from headrace.core.contracts import encoders, text
+from headrace.core.contracts import text
 from headrace.core.contracts.stock import TextModel
 from headrace.core.errors import (
     Code,
@@ -15,14 +14,13 @@ from headrace.core.errors import (
     quote,
     suggest,
 )
-from headrace.core.names import CLASSIFIER
 from headrace.core.requests import MAX_READ_BYTES
 from headrace.scheduler.frontends.service import Headers, label
+from headrace.scheduler.frontends.triton import encoding
 from headrace.scheduler.frontends.triton.responses import VERSION, TextResponses, encoded_response
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operation import Operation
 from headrace.scheduler.pipeline.operations import tenancy
-from headrace.scheduler.pipeline.operations.encoding import EncodeOperation, Outputs
 from headrace.scheduler.pipeline.operations.tensors import TensorOperation
 from headrace.scheduler.pipeline.operations.text import TextOperation
 from headrace.scheduler.pipeline.serve import Pipeline
@@ -136,22 +134,15 @@ class Inference:
         self.write = TextResponses(request, operation, unary=is_unary).write
         return operation
 
-    def _read_encoding(self) -> EncodeOperation:
-        request, is_unary = self.request, self._is_unary
-        is_classifier = request.model_name == CLASSIFIER
-        specs = (encoders.INTENT, encoders.CONFIDENCE) if is_classifier else (encoders.EMBEDDING,)
-        _check_outputs(request, [each.name for each in specs])
-        inputs = wire.read_inputs(request)
-        texts = encoders.read_texts(inputs)
-
-        def write(batches: list[Outputs]) -> list[bytes]:
-            tensors = list(batches[0].values())
-            if len(inputs[0].shape) == 1:  # it came with no batch dimension, so it leaves with none
-                tensors = [replace(tensor, shape=tensor.shape[1:]) for tensor in tensors]
-            return [encoded_response(request, tensors, unary=is_unary)]
-
-        self.write = write
-        return EncodeOperation(self._caller, request.model_name, texts)
+    def _read_encoding(self) -> Operation[Any]:
+        request, is_unary, catalog = self.request, self._is_unary, self._pipeline.catalog
+        name = request.model_name
+        _check_outputs(request, encoding.outputs_of(catalog, name))
+        operation, write = encoding.read(catalog, self._caller, name, wire.read_inputs(request))
+        self.write = lambda pieces: [
+            encoded_response(request, write(each), unary=is_unary) for each in pieces
+        ]
+        return operation
 
 
 def check_version(name: str, version: str) -> None:

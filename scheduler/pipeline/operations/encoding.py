@@ -1,18 +1,27 @@
 """Texts to an embedder or the classifier, a batch at a time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from headrace.core.contracts.encoders import EMBEDDING, INTENT, MAX_BATCH_SIZE, write_texts
+from headrace.core.contracts import encoders
+from headrace.core.contracts.encoders import (
+    EMBEDDING,
+    INPUT_TOKENS,
+    INTENT,
+    MAX_BATCH_SIZE,
+    Options,
+)
 from headrace.core.contracts.tensors import Tensor
-from headrace.core.errors import RequestError
+from headrace.core.errors import Code, RequestError
 from headrace.core.intents import CLASSIFIED_CHARS
 from headrace.core.names import CLASSIFIER
 from headrace.core.requests import CHARS_PER_TOKEN, Usage
+from headrace.scheduler.fleet.model_configs import has_input
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.pipeline.operation import Operation, Reader
+from headrace.scheduler.pipeline.operation import Operation, Piece, Reader
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.policy import needs
 from headrace.scheduler.upstreams.calls import Sink, malformed
@@ -23,18 +32,22 @@ from headrace.scheduler.upstreams.triton.calls import InferCall
 
 Outputs = dict[str, Tensor]
 
-_MAX_FLOAT32 = 3.4e38
+MAX_FLOAT32 = 3.4e38
 
 
 class EncodeOperation(Operation[Outputs]):
     """Its pieces are each batch's outputs, with a row for each text."""
 
-    def __init__(self, caller: Caller, model: str, texts: list[str]) -> None:
+    def __init__(
+        self, caller: Caller, model: str, texts: list[str], options: Options = encoders.NO_OPTIONS
+    ) -> None:
         self.model = model
         self._caller = caller
+        self._options = options
         self._batches = [
             texts[start : start + MAX_BATCH_SIZE] for start in range(0, len(texts), MAX_BATCH_SIZE)
         ]
+        self._first_index = -MAX_BATCH_SIZE
         self.expected_tokens = sum(map(_tokens, self._batches))
         self.next_part()
 
@@ -42,20 +55,86 @@ class EncodeOperation(Operation[Outputs]):
         if not self._batches:
             return False
         self._texts = self._batches.pop(0)
-        self.job = self._caller.job(_tokens(self._texts), needs.NOTHING, streams=False)
+        self._first_index += MAX_BATCH_SIZE
+        self.job = self._caller.job(_tokens(self._texts), needs_of(self._options), streams=False)
         return True
 
     def start(self, host: HostedModel, sink: Sink) -> Reader[Outputs]:
         wanted = INTENT.name if self.model == CLASSIFIER else EMBEDDING.name
-        reader = _Rows(self._texts, wanted)
+        checker = _Checker(len(self._texts), wanted, self._options.dimensions)
+        reader = BatchReader(checker.outputs, _tokens(self._texts), lambda each: [each])
         if host.speaks_openai:
-            body = {"model": host.name, "input": self._texts}
-            reader.call = OpenAiCall(host.openai, EMBEDDINGS, body, sink, reader.checker.read_json)
-        else:
-            request = wire.new_request(host.name, [write_texts(self._texts)]).SerializeToString()
-            channel, deadline_s = host.triton.channel, self._caller.deadline_s
-            reader.call = InferCall(channel, request, deadline_s, sink, reader.checker.read_tensors)
+            body = {"model": host.name, "input": self._texts} | openai_fields(self._options)
+            reader.call = OpenAiCall(host.openai, EMBEDDINGS, body, sink, checker.read_json)
+            return reader
+        options = self._options.tensors(encoders.OPTIONS, len(self._texts))
+        if options and not has_input(host.config, options[0].name):
+            message = f"{self.model} takes no {options[0].name} until its pool is built again"
+            raise RequestError(Code.FAILED_PRECONDITION, message)
+        inputs = [encoders.write_texts(self._texts), *options]
+        reader.call = infer(
+            host, self._caller, inputs, self._first_index, sink, checker.read_tensors
+        )
         return reader
+
+
+class BatchReader(Reader[Piece]):
+    def __init__(
+        self, outputs: Outputs, estimated_tokens: int, pieces_of: Callable[[Outputs], list[Piece]]
+    ) -> None:
+        """The call's check fills `outputs`, so that a wrong reply is the replica's failure."""
+        self._outputs = outputs
+        self._estimated_tokens = estimated_tokens
+        self._pieces_of = pieces_of
+
+    def take(self, pieces: list[Any]) -> list[Piece]:
+        return []
+
+    def finish(self) -> list[Piece]:
+        return self._pieces_of(self._outputs)
+
+    def usage(self, *, whole: bool) -> Usage:
+        if isinstance(self.call, OpenAiCall):
+            return self.call.usage(self._estimated_tokens)
+        if whole and (tokens := counted_tokens(self._outputs)):
+            return Usage(tokens, 0)
+        return Usage(self._estimated_tokens, 0, estimated=True)
+
+
+def counted_tokens(outputs: Outputs) -> int | None:
+    """The classifier gives no count, and nor does an embedder that the first release wrote."""
+    counts = outputs.get(INPUT_TOKENS.name)
+    is_sound = counts and counts.datatype == "INT32" and min(counts.values, default=0) > 0
+    return sum(counts.values) if counts and is_sound else None
+
+
+def infer(
+    host: HostedModel,
+    caller: Caller,
+    inputs: list[Tensor],
+    first_index: int,
+    sink: Sink,
+    check: Callable[[wire.Message], None],
+) -> InferCall:
+    """Sends one batch to Triton. `first_index` is where it starts among the client's texts."""
+    request = wire.new_request(host.name, inputs)
+    if first_index:
+        request.parameters[encoders.FIRST_INDEX].int64_param = first_index
+    channel = host.triton.channel
+    return InferCall(channel, request.SerializeToString(), caller.deadline_s, sink, check)
+
+
+def needs_of(options: Options) -> needs.Needs:
+    """vLLM has neither of these, and would ignore them."""
+    is_ours = options.prompt_name is not None or options.max_tokens_per_doc
+    return needs.TENSORS if is_ours else needs.NOTHING
+
+
+def openai_fields(options: Options) -> Json:
+    """Under vLLM's names."""
+    cut_to = options.truncate_prompt_tokens or (-1 if options.truncate else None)
+    fields = {"dimensions": options.dimensions, "truncate_prompt_tokens": cut_to}
+    return {name: value for name, value in fields.items() if value}
 
 
 async def classify(pipeline: Pipeline, caller: Caller, text: str) -> str | None:
@@ -78,27 +157,20 @@ def _tokens(texts: list[str]) -> int:
     return 1 + sum(map(len, texts)) // CHARS_PER_TOKEN
 
 
-def _require_numbers(embedding: Tensor) -> None:
-    # It is written so that NaN fails it.
-    if not (embedding.datatype.startswith("FP") and math.hypot(*embedding.values) < _MAX_FLOAT32):
-        raise malformed("its embedding is not of finite numbers")
-
-
 class _Checker:
-    """Reads a reply as its call checks it, so that a wrong one is the replica's failure."""
-
-    def __init__(self, count: int, wanted: str) -> None:
+    def __init__(self, count: int, wanted: str, dimensions: int | None) -> None:
         self.outputs: Outputs = {}
         self._count = count
         self._wanted = wanted
+        self._dimensions = dimensions
 
     def read_tensors(self, response: wire.Message) -> None:
-        self.outputs = wire.read_outputs(response)
+        self.outputs.update(wire.read_outputs(response))
         tensor = self.outputs[self._wanted]
         if tensor.shape[0] != self._count or len(tensor.shape) != 2 or not tensor.values:
             raise malformed(f"its {self._wanted} has the wrong shape")
         if self._wanted == EMBEDDING.name:
-            _require_numbers(tensor)
+            self._check(tensor)
 
     def read_json(self, reply: Json) -> None:
         ordered = sorted(reply["data"], key=lambda each: each.get("index", 0))
@@ -107,22 +179,14 @@ class _Checker:
             raise malformed("its embeddings have the wrong shape")
         values = [value for row in rows for value in row]
         shape = (len(rows), len(rows[0]))
-        self.outputs = {EMBEDDING.name: Tensor(EMBEDDING.name, "FP32", shape, values)}
-        _require_numbers(self.outputs[EMBEDDING.name])
+        self.outputs[EMBEDDING.name] = Tensor(EMBEDDING.name, "FP32", shape, values)
+        self._check(self.outputs[EMBEDDING.name])
 
-
-class _Rows(Reader[Outputs]):
-    def __init__(self, texts: list[str], wanted: str) -> None:
-        self.checker = _Checker(len(texts), wanted)
-        self._tokens = _tokens(texts)
-
-    def take(self, pieces: list[Any]) -> list[Outputs]:
-        return []
-
-    def finish(self) -> list[Outputs]:
-        return [self.checker.outputs]
-
-    def usage(self, *, whole: bool) -> Usage:
-        if isinstance(self.call, OpenAiCall):
-            return self.call.usage(self._tokens)
-        return Usage(self._tokens, 0, estimated=True)
+    def _check(self, embedding: Tensor) -> None:
+        # It is written so that NaN fails it.
+        if not (
+            embedding.datatype.startswith("FP") and math.hypot(*embedding.values) < MAX_FLOAT32
+        ):
+            raise malformed("its embedding is not of finite numbers")
+        if self._dimensions not in (None, embedding.shape[1]):
+            raise malformed("it ignored `dimensions`")

@@ -16,7 +16,7 @@ from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.policy import needs
 from headrace.scheduler.policy.jobs import prefix_salt
 from headrace.scheduler.upstreams.calls import Sink
-from headrace.scheduler.upstreams.openai.calls import EMBEDDINGS, OpenAiCall, Part
+from headrace.scheduler.upstreams.openai.calls import ENCODER_PATHS, OpenAiCall, Part
 from headrace.scheduler.upstreams.openai.replies import Json
 from headrace.scheduler.upstreams.openai.requests import OpenAiRequest
 
@@ -27,14 +27,14 @@ class OpenAiOperation(Operation[bytes]):
     def __init__(
         self, pipeline: Pipeline, caller: Caller, request: OpenAiRequest, size: int
     ) -> None:
-        body, embeds = request.body, request.path == EMBEDDINGS
+        body, encodes = request.body, request.path in ENCODER_PATHS
         streams, options = body.get("stream"), body.get("stream_options")
         if not isinstance(streams, bool | None):
             raise InvalidRequest("'stream' must be true or false")
         if not isinstance(options, dict | None):
             raise InvalidRequest("'stream_options' must be an object")
-        if streams and embeds:
-            raise InvalidRequest("'stream' is not supported for embeddings; leave it out")
+        if streams and encodes:
+            raise InvalidRequest(f"'stream' is not supported for {request.path}; leave it out")
         route = pipeline.catalog.route_model(body["model"])
         self.model, self.adapter, self.chars = route.model, route.adapter, size
         self.job = job = caller.job(
@@ -43,7 +43,7 @@ class OpenAiOperation(Operation[bytes]):
         if self.adapter:
             job.needs |= needs.adapter(self.adapter)
         self.expected_tokens = self._charged_tokens = job.prompt_tokens
-        if not embeds:
+        if not encodes:
             job.objectives = pipeline.config.objectives(self.model)
             limit = _count(body.get("max_completion_tokens")) or _count(body.get("max_tokens"))
             job.max_tokens = limit or job.max_tokens
@@ -88,7 +88,7 @@ class OpenAiOperation(Operation[bytes]):
         return text if isinstance(text, str) else ""
 
     def copy_for(self, caller: Caller) -> "OpenAiOperation | None":
-        if self._request.path == EMBEDDINGS:
+        if self._request.path in ENCODER_PATHS:
             return None
         return OpenAiOperation(self._pipeline, caller, self._request, self.chars)
 

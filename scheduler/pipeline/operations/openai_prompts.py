@@ -21,7 +21,14 @@ from headrace.scheduler.upstreams.openai.replies import Json
 
 BLOCK_BYTES = BLOCK_TOKENS * CHARS_PER_TOKEN
 
-_IN_ORDER = ("tools", "messages", "prompt", "input")  # as chat templates place them
+_IN_ORDER = (
+    "tools",
+    "query",
+    "documents",
+    "messages",
+    "prompt",
+    "input",
+)  # as chat templates place them
 _CHANGE_THE_PROMPT = frozenset(
     {
         "add_generation_prompt",

@@ -20,7 +20,9 @@ from headrace.scheduler.upstreams.openai.replies import Json
 from headrace.scheduler.upstreams.openai.upstream import OpenAiUpstream
 
 DONE = b"[DONE]"
-EMBEDDINGS = "embeddings"
+EMBEDDINGS, RERANK = "embeddings", "rerank"
+ENCODER_PATHS = {EMBEDDINGS: "data", RERANK: "results"}
+"""The routes that write no text, each with the field that holds its answer."""
 
 _MAX_BODY_BYTES = 256 << 20
 _MAX_ERROR_BYTES = 64 << 10
@@ -194,7 +196,7 @@ class OpenAiCall(Call[Part]):
             if reason := choice.get("finish_reason"):
                 self._finish(index, reason)
         if self._finished or not choices or reply.get("usage"):
-            has_output = self._path != EMBEDDINGS
+            has_output = self._path not in ENCODER_PATHS
             self._usage = replies.usage_in(reply, has_output=has_output) or self._usage
         elif says_something:
             self._usage = None  # what it counted was not all of the answer
@@ -226,7 +228,7 @@ class OpenAiCall(Call[Part]):
         return self._held or []
 
     def _whole_reply(self) -> Part:
-        data, answers = self._unparsed.data, "data" if self._path == EMBEDDINGS else "choices"
+        data, answers = self._unparsed.data, ENCODER_PATHS.get(self._path, "choices")
         reply = self._unparsed.parse(from_json if answers == "choices" else _finite_from_json)
         if len(data) > _SMALL_BYTES:
             if self._is_relayed and type(reply.get(answers)) is Unread:
@@ -238,6 +240,8 @@ class OpenAiCall(Call[Part]):
         text, _ = self._absorb(reply)
         if self._path == EMBEDDINGS:
             is_sound = reply["data"] and all(each["embedding"] for each in reply["data"])
+        elif self._path == RERANK:
+            is_sound = reply["results"] and all("index" in each for each in reply["results"])
         else:
             choices = reply["choices"]
             is_sound = choices and all(each.get("message") or "text" in each for each in choices)
@@ -251,7 +255,7 @@ class OpenAiCall(Call[Part]):
     def _unread_reply(self, reply: Json) -> Part:
         """It is too large to look into, so it is taken for an answer if it names no error."""
         self._absorb({name: each for name, each in reply.items() if type(each) is not Unread})
-        if self._path != EMBEDDINGS:
+        if self._path not in ENCODER_PATHS:
             self._chars = self._unparsed.size
         return self._unparsed.data, "", False
 

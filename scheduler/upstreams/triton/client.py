@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Self
 
+from tritonclient.grpc import service_pb2
+
 from headrace.core.config.gateway import GatewaySettings
 from headrace.core.config.pools import ClientTls
 from headrace.core.errors import Code, DeadlinePassed, RequestError
@@ -46,6 +48,12 @@ class TritonClient:
         finally:
             timer.cancel()
             stream.cancel()
+
+    async def input_names(self, model: str, deadline_s: float) -> list[str]:
+        request = service_pb2.ModelMetadataRequest(name=model).SerializeToString()
+        path, timeout_s = f"/{wire.SERVICE}/ModelMetadata", deadline_s - time.monotonic()
+        raw = await self._channel.query(path, request, timeout_s)
+        return [each.name for each in service_pb2.ModelMetadataResponse.FromString(raw).inputs]
 
     async def generate(self, model: str, request: TokenRequest, deadline_s: float) -> list[int]:
         async with aclosing(self.responses(token_request(model, request), deadline_s)) as responses:

@@ -1,0 +1,1 @@
+"""Embedders and rerankers on onnxruntime, computed as sentence-transformers computes them."""

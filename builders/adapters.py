@@ -56,7 +56,7 @@ def _check_for_llm_api(
                 f"it has {module}.{min(more)}, and TensorRT-LLM's LLM class computes neither "
                 f"DoRA nor biases; {way_out}"
             )
-    if base.family is not LLAMA:  # some of its others leave out an MLP's update, in silence
+    if base.family is not LLAMA:  # its Qwen3, for one, leaves an adapter out in silence
         raise SetupError(f"tensorrt-llm-api takes adapters only for Llama models; {way_out}")
     if engine.speculation:
         raise SetupError("tensorrt-llm-api takes no adapters with engine.speculation; remove that")

@@ -21,6 +21,8 @@ _EVERYTHING = EngineSettings(
 _API_CHECK = """
 from pathlib import Path
 from tensorrt_llm import SamplingParams
+from tensorrt_llm.executor.request import LoRARequest
+from tensorrt_llm.lora_helper import LoraConfig
 from tensorrt_llm.llmapi.llm_args import SamplerType, TorchLlmArgs
 from headrace.core.requests import Sampling, TokenRequest
 from headrace.runtime.llm_api.arguments import llm_arguments, sampling_arguments
@@ -28,6 +30,8 @@ from headrace.runtime.settings import LlmApiSettings
 
 SamplingParams(**sampling_arguments(TokenRequest([1], 1, sampling=Sampling(temperature=1))))
 SamplerType("TRTLLMSampler")
+LoRARequest("-", 1, ".")
+LoraConfig(lora_target_modules=["attn_q"], max_lora_rank=8, max_loras=1, max_cpu_loras=1)
 settings = LlmApiSettings(
     source="-", context_tokens=64, tensor_parallel=1, pipeline_parallel=1, speculation=True
 )

@@ -119,7 +119,7 @@ def _unpriced(costs: list[Cost], config: Config) -> list[str]:
         price = config.price(base_of(each.model), each.pool)
         is_free = price and not any(price.model_dump(exclude={"gpus"}).values())
         if each.tokens and not each.usd and not is_free:
-            found.append(f"{each.model}/{each.pool}")
+            found.append(f"{base_of(each.model)}/{each.pool}")
     return list(dict.fromkeys(found))
 
 

@@ -135,7 +135,7 @@ def _refuse_what_is_not_computed(given: Mapping[str, Any]) -> None:
         )
     for key in sorted(given.keys() - _HARMLESS - _CHECKED - _KINDS.keys()):
         if given[key]:
-            raise SetupError(f"it sets {key}, which an adapter here cannot have; {MERGE}")
+            raise SetupError(f"it sets {key}, which Headrace does not compute; {MERGE}")
 
 
 def _is_among(module: str, names: list[str] | str) -> bool:

@@ -130,7 +130,7 @@ class Directory:
     def _note_wrong_names(self, replica: Replica) -> None:
         models = replica.models
         for name in self._routed & models.keys():
-            if not is_our_router(models[name].config):
+            if not any(is_our_router(models[each].config) for each in models[name].load.reaches):
                 self.hidden.add(name)
         if not replica.up or replica.draining:
             return

@@ -6,8 +6,8 @@ Those that are made for every request are not frozen, which would triple the cos
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, TypedDict, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NotRequired, Self, TypedDict, get_args
 
 from headrace.core.errors import InvalidRequest, quote
 
@@ -129,6 +129,10 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature == 0 or self.top_k == 1
+
+    def after(self, tokens: int) -> Self:
+        """For going on with an answer, where the same seed would repeat the draws that began it."""
+        return replace(self, seed=(self.seed + tokens) % 2**64)
 
 
 @dataclass(frozen=True, slots=True)

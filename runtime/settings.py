@@ -15,6 +15,7 @@ from headrace.core.adapters.held import HeldAdapter, read_listing, write_listing
 from headrace.core.config.engines import EngineLimits
 from headrace.core.config.schema import Checkpoint, Intent
 from headrace.core.config.sections import Section
+from headrace.core.config.texts import TextSettings
 from headrace.core.errors import SetupError
 from headrace.core.names import LLM_NAMES_PARAMETER, VERSION_PARAMETER
 
@@ -61,7 +62,7 @@ class LlmApiSettings(Checkpoint, EngineLimits, WithAdapters):
     speculation: bool
 
 
-class RoutedLlm(LlmText):
+class RoutedLlm(LlmText, TextSettings):
     reports_errors: bool = True
     """Whether it has our `return_error` input, which NVIDIA's backend lacks."""
 

@@ -22,6 +22,7 @@ from headrace.core.config.schema import (
     Llm,
     OnnxModel,
 )
+from headrace.core.config.texts import TextSettings
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import ConfigError
 from headrace.core.files import new_folder
@@ -144,6 +145,7 @@ class _Writer:
                 revision=text.revision,
                 context_tokens=llm.context_limit,
                 reports_errors=llm.engine.runtime != "tensorrt-llm",
+                **llm.model_dump(include=set(TextSettings.model_fields)),
             )
         default = self._config.default_intent or ""
         intents, bases = self._config.intents, self._config.adapter_bases

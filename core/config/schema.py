@@ -1,12 +1,15 @@
 """Every key of the config file. docs/configuration.md explains them."""
 
 import itertools
+import json
 import re
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
+    JsonValue,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -25,13 +28,16 @@ from headrace.core.config.sections import (
     Text,
     WrongKey,
 )
-from headrace.core.errors import suggest
+from headrace.core.config.texts import TextSettings
+from headrace.core.errors import InvalidRequest, suggest
+from headrace.core.guides.grammars import check_guide
 from headrace.core.names import (
     CLASSIFIER,
     RESERVED_NAMES,
     Priority,
     flat_name,
 )
+from headrace.core.requests import Guide
 
 NO_SOURCE = "(none)"
 ONNX_FILE = "onnx/model.onnx"
@@ -108,7 +114,7 @@ def _as_checkpoint(given: Any) -> Any:
     return {"source": given} if isinstance(given, str) else given
 
 
-class Llm(Pooled):
+class Llm(Pooled, TextSettings):
     adapters: dict[ModelName, Annotated[Checkpoint, BeforeValidator(_as_checkpoint)]] = {}
     context_tokens: ContextTokens | None = None
     slo: Objectives | None = None
@@ -139,6 +145,14 @@ class Llm(Pooled):
         served = map(self.in_pool, self.pools)
         limits = (n for llm in served for n in (llm.context_tokens, llm.engine.kv_cache_tokens))
         return min(filter(None, limits), default=None)
+
+    @model_validator(mode="after")
+    def _text_settings_have_a_template_of_ours(self) -> Self:
+        for key, field in TextSettings.model_fields.items():
+            if self.is_openai and getattr(self, key) != field.default:
+                problem = "an OpenAI server reads the model's files itself; set this on the server"
+                raise WrongKey(key, problem=problem)
+        return self
 
     @model_validator(mode="after")
     def _checkpoints_have_their_own_servers(self) -> Self:
@@ -230,8 +244,25 @@ class Intent(Section):
     shots: list[Shot] = []
     examples: list[Text] = []
     max_tokens: PositiveInt | None = None
+    json_schema: dict[str, JsonValue] | None = None
+    reasoning: bool | None = None
     priority: Priority = "interactive"
     slo: Objectives | None = None
+
+    @cached_property
+    def guide(self) -> Guide | None:
+        if self.json_schema is None:
+            return None
+        return Guide("json_schema", json.dumps(self.json_schema, ensure_ascii=False))
+
+    @model_validator(mode="after")
+    def _schema_can_be_enforced(self) -> Self:
+        try:
+            if self.guide:
+                check_guide(self.guide)
+        except InvalidRequest as refusal:
+            raise WrongKey("json_schema", problem=str(refusal)) from None
+        return self
 
     @model_validator(mode="after")
     def _template_holds_the_text(self) -> Self:

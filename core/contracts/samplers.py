@@ -110,10 +110,11 @@ class Sampler:
 
     def adapt(self, request: TokenRequest) -> TokenRequest:
         """As `fit`, for a request that is known to use nothing that it lacks."""
+        if request.answered_tokens and "resuming" in self.lacks:  # only the draws depend on them
+            sampling = request.sampling.after(request.answered_tokens)
+            request = replace(request, answered_tokens=0, sampling=sampling)
         if "seed" in self.lacks:  # a seed that we drew, which the model would take for a client's
             request = replace(request, sampling=replace(request.sampling, seed=0))
-        if request.answered_tokens and "resuming" in self.lacks:  # they make no difference
-            request = replace(request, answered_tokens=0)
         if request.min_tokens and _HELD_STOPS in self.lacks:
             banned = dict.fromkeys(request.banned_sequences + _stop_tokens(request))
             request = replace(request, banned_sequences=tuple(banned))

@@ -47,8 +47,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "lora_task_id": (0,),
     "lora_weights": (),
     "lora_config": (),
-    "guided_decoding_guide_type": (b"",),
-    "guided_decoding_guide": (b"",),
 }
 
 

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
+from typing import Any
 
 from headrace.core.contracts import shared
 from headrace.core.contracts.tensors import Inputs, Specs, Tensor, TensorSpec, decode_text
@@ -31,6 +32,7 @@ INPUTS = Specs(
 
 OUTPUTS = Specs(
     TensorSpec("text_output", "BYTES", (-1,)),
+    TensorSpec("reasoning_output", "BYTES"),
     TensorSpec("finish_reason", "BYTES"),
     TensorSpec("num_input_tokens", "INT32"),
     TensorSpec("num_output_tokens", "INT32"),
@@ -42,6 +44,9 @@ ROUTER_OUTPUTS = Specs(
 )
 
 _USUAL_INPUTS = frozenset(["text_input", "max_tokens", "stream"])
+# Not `temperature`: an answer is greedy unless the request asks for more.
+_MODEL_MAY_SET = frozenset(["min_tokens", "repetition_penalty"])
+_MODEL_MAY_SET_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 NEUTRAL_VALUES = shared.NEUTRAL_VALUES | {
     "length_penalty": (0.0, 1.0),
     "decoder_text_input": (b"",),
@@ -55,24 +60,26 @@ def read_request(tensors: Iterable[Tensor]) -> TextRequest:
     inputs = Inputs(tensors, INPUTS)
     max_tokens = inputs.at_least("max_tokens", 1)
     if inputs.has_only(_USUAL_INPUTS):
-        return TextRequest(
-            read_text(inputs.one("text_input")), max_tokens, stream=inputs.one("stream", False)
-        )
+        text, stream = read_text(inputs.one("text_input")), inputs.one("stream", False)
+        return TextRequest(text, max_tokens, stream=stream, unset=_MODEL_MAY_SET)
     inputs.refuse_unless_neutral(NEUTRAL_VALUES)
     min_tokens = inputs.at_least("min_tokens", 0) or 0
     if max_tokens is not None and min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens is {min_tokens}, above max_tokens ({max_tokens})")
+    sampling = _sampling(inputs)
     return TextRequest(
         text=read_text(inputs.one("text_input")),
         max_tokens=max_tokens,
         min_tokens=min_tokens,
-        sampling=_sampling(inputs),
+        sampling=sampling,
         stop_words=_words(inputs, "stop_words"),
         bad_words=_words(inputs, "bad_words"),
         end_id=inputs.one("end_id"),
         stream=inputs.one("stream", False),
         echo=not inputs.one("exclude_input_in_output", True),
         has_own_seed=inputs.one("seed") is not None,
+        unset=_unset(inputs, sampling),
+        guide=shared.guide(inputs),
     )
 
 
@@ -85,6 +92,8 @@ def read_text(value: bytes) -> str:
 def write_event(event: TextEvent) -> list[Tensor]:
     """Like the stock ensemble's, these have no batch dimension."""
     values: dict[str, bytes | int] = {"text_output": event.text.encode()}
+    if event.reasoning:
+        values["reasoning_output"] = event.reasoning.encode()
     if event.finish:
         values["finish_reason"] = event.finish.reason.encode()
         values["num_input_tokens"] = event.finish.input_tokens
@@ -100,7 +109,15 @@ def _sampling(inputs: Inputs) -> Sampling:
     seed = inputs.one("seed")
     if seed is None:
         seed = secrets.randbits(63) if temperature else 0
-    return Sampling(temperature, top_k, top_p, seed, **shared.penalties(inputs))
+    penalties: dict[str, Any] = shared.penalties(inputs)
+    return Sampling(temperature, top_k, top_p, seed, **penalties)
+
+
+def _unset(inputs: Inputs, sampling: Sampling) -> frozenset[str]:
+    names = {name for name in _MODEL_MAY_SET if inputs.one(name) is None}
+    if not sampling.greedy:
+        names |= {name for name in _MODEL_MAY_SET_IN_SAMPLING if not inputs.one(name)}
+    return frozenset(names)
 
 
 def _words(inputs: Inputs, name: str) -> tuple[str, ...]:

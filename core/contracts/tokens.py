@@ -62,9 +62,7 @@ MAX_PROMPT_LOGPROBS = 1 << 19
 TOKEN_OUTPUTS = ("output_ids", "sequence_length")
 
 _NEUTRAL_VALUES = {
-    name: values
-    for name, values in shared.NEUTRAL_VALUES.items()
-    if name not in ("return_log_probs", *shared.GUIDE_INPUTS)
+    name: values for name, values in shared.NEUTRAL_VALUES.items() if name != "return_log_probs"
 } | {"len_penalty": (0.0, 1.0), "embedding_bias": (0.0,)}
 
 

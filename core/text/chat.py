@@ -1,101 +1,156 @@
-"""Chat templates. They come with a model, so they run in Jinja's sandbox."""
+"""A conversation, with its tools and variables, as the text that a model was trained on."""
 
-import json
-import re
-import secrets
-from collections.abc import Sequence
-from datetime import datetime
-from itertools import pairwise
-from pathlib import Path
-from typing import Any, NoReturn
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from headrace.core.config.texts import RESERVED_VARIABLES
 from headrace.core.errors import InvalidRequest, SetupError
-from headrace.core.requests import Message
+from headrace.core.requests import PLAIN_CHAT, ChatOptions, Message
+from headrace.core.text.reasoning import Reasoning
+from headrace.core.text.refusals import refusal_of
+from headrace.core.text.specials import Spellings
+from headrace.core.text.templates import DEFAULT, TOOL_USE, Template
 from headrace.core.text.tokenizer import Tokenizer
+from headrace.core.text.tool_prompts import ToolPrompts
+from headrace.core.text.turns import Turn, TurnRules
 
-_SEARCHED_CHARS = 1024
-_PIECES_AT_ONCE = 256
+_END_OF_FINAL = "5c1e7a90d3b24f68"  # any text that a template leaves as it is
+
+
+class Thought(enum.Enum):
+    """Whether the answer to a prompt begins with reasoning."""
+
+    NONE = enum.auto()
+    POSSIBLE = enum.auto()
+    EXPECTED = enum.auto()
+    BEGUN = enum.auto()
+    """The prompt itself holds the opening mark."""
+
+
+@dataclass(slots=True)
+class Rendered:
+    marked: str
+    """For `Spellings` to tokenize."""
+    thought: Thought
 
 
 class ChatTemplate:
-    """Renders messages to tokens. Only the template itself can write a special token.
+    """Owns a model's templates, and what trial conversations have shown of them."""
 
-    A spelling such as <|im_end|> inside a message gets a secret mark after its first character.
-    The rendered text is cut at the marks and tokenized in pieces, so no piece spells the token.
-    """
+    def __init__(
+        self, sources: Mapping[str, str], tokenizer: Tokenizer, spellings: Spellings
+    ) -> None:
+        settings = tokenizer.settings
+        self._constants = {**settings.named, "additional_special_tokens": settings.unnamed}
+        self._sources = sources
+        self._spellings = spellings
+        self._template = Template(sources[DEFAULT], self._constants)
+        self._rules = TurnRules.of(self._template)
+        self.reasoning = Reasoning.of(self._template, tokenizer)
 
-    def __init__(self, source: str, named_tokens: dict[str, str], tokenizer: Tokenizer) -> None:
-        try:
-            self._template = _environment().from_string(source, globals=named_tokens)
-        except jinja2.TemplateError as error:
-            raise SetupError(f"the model's chat template is not valid Jinja: {error}") from None
-        self._tokenizer = tokenizer
-        self._mark = secrets.token_hex(16)
-        openings = (
-            f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})"
-            for spelling in tokenizer.special_tokens
-        )
-        self._opening = re.compile("|".join(openings) or "(?!)")
-        self._newline_tokens = len(tokenizer.encode("\n"))
+    @cached_property
+    def tools(self) -> ToolPrompts:
+        return ToolPrompts.of(self._for_tools[0])
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
-        first, *rest = self._render(messages).split(self._mark)
-        tokens = self._tokenizer.encode(first)
-        for start in range(0, len(rest), _PIECES_AT_ONCE):
-            # Some tokenizers put a space before a text. A newline takes it, and is dropped.
-            pieces = ["\n" + piece for piece in rest[start : start + _PIECES_AT_ONCE]]
-            for piece in self._tokenizer.encode_all(pieces):
-                tokens += piece[self._newline_tokens :]
-        return tokens
+        return self._spellings.encode(self.render(messages).marked)
 
-    def text(self, messages: Sequence[Message]) -> str:
-        """For a server that tokenizes by itself. An unseen character breaks each spelling."""
-        return self._render(messages).replace(self._mark, "\N{ZERO WIDTH SPACE}")
-
-    def _marked(self, text: str) -> str:
-        """In windows, since a search keeps every other thread waiting until it ends."""
-        cuts = [0]
-        for start in range(0, len(text), _SEARCHED_CHARS):
-            end = start + _SEARCHED_CHARS
-            found = self._opening.finditer(text, start, end + self._tokenizer.longest_token_chars)
-            cuts += [match.end() for match in found if match.start() < end]
-        return self._mark.join(text[start:end] for start, end in pairwise([*cuts, len(text)]))
-
-    def _render(self, messages: Sequence[Message]) -> str:
-        marked = [{**message, "content": self._marked(message["content"])} for message in messages]
+    def render(
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions = PLAIN_CHAT,
+        defaults: ChatOptions = PLAIN_CHAT,
+    ) -> Rendered:
+        """`defaults` are the config's, which `options` override."""
         try:
-            return self._template.render(messages=marked, add_generation_prompt=True)
-        except jinja2.TemplateError as error:
-            raise InvalidRequest(f"the model's chat template failed: {error}") from None
+            variables, reasons = self._variables(defaults, options)
+            template, turns = self._turns(messages, options, variables)
+            if options.continue_final_message:
+                return self._continued(template, turns, variables, messages[-1])
+            text = template.render(turns, variables)
+        except RecursionError:
+            raise InvalidRequest("the messages, tools or variables are nested too deeply") from None
+        if self.reasoning.marks is None or not options.add_generation_prompt:
+            return Rendered(text, Thought.NONE)
+        if reasons is False:
+            text = self.reasoning.turned_off(text)
+        return Rendered(text, self._thought_after(text, reasons))
 
+    @cached_property
+    def _for_tools(self) -> tuple[Template, TurnRules]:
+        if TOOL_USE not in self._sources:
+            return self._template, self._rules
+        try:
+            template = Template(self._sources[TOOL_USE], self._constants)
+        except SetupError as error:
+            raise refusal_of("tools", f"tools need the template {TOOL_USE}, but {error}") from None
+        return template, TurnRules.of(template, tools=[])
 
-def template_source(folder: Path, tokenizer_settings: dict[str, Any]) -> str | None:
-    """A checkpoint's chat template, from whichever place transformers saved it in."""
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return path.read_text(encoding="utf-8")
-    source = tokenizer_settings.get("chat_template")
-    if isinstance(source, list):
-        return next((each["template"] for each in source if each["name"] == "default"), None)
-    return source
+    def _variables(self, *layers: ChatOptions) -> tuple[dict[str, Any], bool | None]:
+        """With whether the model is to reason, if that has been said."""
+        switch, reasons = self.reasoning.switch, None
+        variables: dict[str, Any] = {}
+        for layer in layers:
+            if layer.reasoning is not None:
+                reasons = layer.reasoning
+                variables |= {switch: reasons} if switch else {}
+            if layer.variables:
+                variables |= self._spellings.marked(dict(layer.variables))
+        for name in RESERVED_VARIABLES if variables else ():
+            if name in variables:
+                problem = f"chat_template_kwargs may not hold {name}; it is a field of its own"
+                raise refusal_of("chat_template_kwargs", problem)
+        if switch in variables:
+            reasons = bool(variables[switch])
+        if not layers[-1].add_generation_prompt:
+            variables["add_generation_prompt"] = False
+        return variables, reasons
 
+    def _turns(
+        self, messages: Sequence[Message], options: ChatOptions, variables: dict[str, Any]
+    ) -> tuple[Template, list[Turn]]:
+        """It adds the tools to `variables`, if that is how the template takes them."""
+        turns, spellings = cast(list[Turn], messages), self._spellings
+        tools = options.tools if options.tools and options.tools.choice != "none" else None
+        if not (tools or any("tool_calls" in each or each["role"] == "tool" for each in turns)):
+            return self._template, self._rules.fit(spellings.marked_messages(turns))
+        template, rules = self._for_tools
+        turns = self.tools.history(turns, spellings)
+        if tools:
+            turns, offered = self.tools.offer(turns, tools, spellings)
+            variables |= offered
+        elif template is not self._template:
+            variables["tools"] = []  # such a template counts on a list
+        return template, rules.fit(turns)
 
-def _environment() -> jinja2.Environment:
-    """The settings and helpers that templates written for transformers count on."""
+    def _continued(
+        self, template: Template, turns: list[Turn], variables: dict[str, Any], final: Message
+    ) -> Rendered:
+        """The prompt ends where the last message's content does."""
+        *earlier, last = turns
+        text = ""
+        if isinstance(last["content"], str):
+            tagged = [*earlier, last | {"content": f"{last['content']}{_END_OF_FINAL} "}]
+            text = template.render(tagged, variables | {"add_generation_prompt": False})
+        before, found, after = text.rpartition(_END_OF_FINAL)
+        if not found:
+            problem = "continue_final_message is set, but the template leaves that message out"
+            raise refusal_of("continue_final_message", problem)
+        marks = self.reasoning.marks
+        is_open = marks and marks.is_open_in(final["content"])
+        # A template that trims the tag's space would have trimmed the message's own.
+        kept = before if after.startswith(" ") else before.rstrip()
+        return Rendered(kept, Thought.BEGUN if is_open else Thought.NONE)
 
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(value: Any, **options: Any) -> str:
-        return json.dumps(value, **{"ensure_ascii": False, **options})
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return environment
+    def _thought_after(self, prompt: str, reasons: bool | None) -> Thought:
+        reasoning = self.reasoning
+        assert reasoning.marks
+        if prompt.rstrip().endswith(reasoning.marks.opener):
+            return Thought.BEGUN
+        is_on = reasoning.is_on_by_default if reasons is None else reasons
+        if is_on and not reasoning.has_ended_in(prompt):
+            return Thought.EXPECTED
+        return Thought.POSSIBLE

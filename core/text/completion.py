@@ -7,34 +7,46 @@ from itertools import takewhile
 from typing import Self
 
 from headrace.core.config.schema import Intent
-from headrace.core.errors import InvalidRequest
-from headrace.core.intents import chat_messages
-from headrace.core.requests import (
-    Finish,
-    FinishReason,
-    TextEvent,
-    TextRequest,
-    TokenRequest,
-    Tokens,
-)
+from headrace.core.intents import with_intent
+from headrace.core.requests import Finish, FinishReason, TextEvent, TextRequest, TokenRequest
+from headrace.core.text.answers import AnswerParser, Layout
 from headrace.core.text.codec import TextCodec
-from headrace.core.text.stops import StopScanner
+from headrace.core.text.prompts import compose
+from headrace.core.text.token_requests import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
+from headrace.core.text.token_requests import end_ids, stop_words, token_request
+from headrace.core.text.transcript import Transcript, hidden_markers
 
-DEFAULT_MAX_TOKENS = 256
+_ONLY_TEXT = Layout()
 
 
 class Completion:
-    """Send `token_request` to an engine, `feed` its tokens back until `done`, then `finish`."""
+    """Send `remaining()` to an engine, and `feed` its tokens back. Do so again while it `goes_on`.
+
+    Then `finish`. After a failure, `remaining()` also asks another replica for the rest.
+    """
 
     def __init__(self, codec: TextCodec, request: TextRequest, intent: Intent | None) -> None:
-        end_ids = _end_ids(codec, request)
+        request = with_intent(request, intent)
+        ends = end_ids(codec, request)
         self.codec = codec
-        self.token_request = _token_request(codec, request, intent, end_ids)
         self._request = request
-        self._continues_text = not (intent or request.messages)
-        self._ends = frozenset(end_ids)
-        self._stream = request.stream
-        self._has_stops = bool(request.stop_words)
+        self._prompt = prompt = compose(codec, request, intent)
+        self._ends = frozenset(ends)
+        self.guide = prompt.guide
+        self.stop_words = stop_words(codec, request, prompt)
+        self.whole_request = whole = token_request(codec, request, intent, prompt, ends)
+        """All that is asked, even where it takes two calls."""
+        self._limit = 0 if request.max_tokens == 0 else whole.max_tokens
+        # Where the answer may be cut short here, the tokens must come as they are made.
+        if self.stop_words or (prompt.layout and prompt.layout.only_one_call):
+            whole.stream = True
+        self.token_request = whole
+        """The first call to an engine."""
+        if prompt.bridge:  # we must see whether the reasoning ends, and how
+            stops = (tuple(prompt.bridge.closer), *((each,) for each in ends))
+            self.token_request = replace(
+                whole, guide=None, min_tokens=0, end_id=None, stop_sequences=stops
+            )
         self._begin()
 
     def afresh(self) -> Self:
@@ -42,6 +54,66 @@ class Completion:
         fresh = copy.copy(self)
         fresh._begin()
         return fresh
+
+    def _begin(self) -> None:
+        request, prompt = self._request, self._prompt
+        self._decoder = self.codec.decoder(continues_text=prompt.continues_text)
+        self._transcript = None
+        if prompt.layout or self.stop_words:
+            layout = prompt.layout or _ONLY_TEXT
+            self._transcript = Transcript(
+                self.codec, self._decoder, layout, self.stop_words, streams=request.stream
+            )
+        self._unsent = [self.echo] if request.echo else []
+        self._call = self.token_request
+        self._made: list[int] = []
+        """Since `_call` began."""
+        self._is_reasoning_call = self._sees_ends = prompt.bridge is not None
+        self._ended = False
+        self._is_plain = False
+        """Whether tokens that do not end the answer need only be decoded and sent."""
+        self.output_tokens = 0
+
+    @property
+    def echo(self) -> str:
+        if ids := self._request.prompt_ids:
+            return self.codec.tokenizer.decode(list(ids), with_special=True)
+        return self._request.text
+
+    @property
+    def takes_two_calls(self) -> bool:
+        return self._prompt.bridge is not None
+
+    @property
+    def hides_markers(self) -> bool:
+        """Whether a server that decodes by itself would drop markers that we need."""
+        return bool(self._prompt.layout and hidden_markers(self.codec, self._prompt.layout))
+
+    def prompt_text(self, *, with_opening: bool) -> str:
+        """For a server that tokenizes by itself. `with_opening` is false if it adds BOS."""
+        return self.codec.as_text(self._prompt.marked, with_opening=with_opening)
+
+    def parser(self) -> AnswerParser | None:
+        """For an answer that comes as text. None if there is nothing to parse."""
+        if (layout := self._prompt.layout) is None:
+            return None
+        return AnswerParser(layout, streams=self._request.stream, hidden=frozenset())
+
+    def remaining(self) -> TokenRequest:
+        """What an engine must be asked now. Nothing more may be fed from an earlier call."""
+        if self.goes_on:
+            self._begin_guided_call()
+        call, made = self._call, self._made
+        if not self.output_tokens:
+            return call
+        return replace(
+            call,
+            prompt=call.prompt + made,
+            answered_tokens=len(made),
+            max_tokens=call.max_tokens - self.output_tokens,
+            min_tokens=max(0, call.min_tokens - self.output_tokens),
+            prompt_logprobs=None,
+        )
 
     def showing_its_end(self, asked: TokenRequest) -> TokenRequest:
         """For an engine whose context is unknown, and which would cut an answer there in silence.
@@ -56,110 +128,100 @@ class Completion:
             return asked
         return replace(asked, end_id=None, stop_sequences=((asked.end_id,), *asked.stop_sequences))
 
-    def _begin(self) -> None:
-        request = self._request
-        self._decoder = self.codec.decoder(continues_text=self._continues_text)
-        self._stops = StopScanner(request.stop_words)
-        self._unsent = [request.text] if request.echo else []
-        self._ended = False
-        self._sees_ends = False
-        self._is_plain = False
-        """Whether tokens that do not end the answer need only be decoded and sent."""
-        self.output_tokens = 0
-
     @property
     def cut_short(self) -> bool:
-        """A stop string ended the answer, so the engine is still going and must be stopped."""
-        return self._stops.stopped
+        """We ended the answer, so the engine is still going and must be stopped."""
+        return self._transcript is not None and self._transcript.cut_short
+
+    @property
+    def goes_on(self) -> bool:
+        """The reasoning is over, and the guided answer is yet to be asked for."""
+        if not (self._is_reasoning_call and self._transcript):
+            return False
+        is_over = self._ended or self._transcript.has_reasoned
+        return is_over and not (self.cut_short or self._at_limit)
 
     @property
     def done(self) -> bool:
-        return self._ended or self._stops.stopped or self._at_limit
+        return (self._ended and not self.goes_on) or self.cut_short or self._at_limit
 
     @property
     def _at_limit(self) -> bool:
-        return self.output_tokens >= self.token_request.max_tokens
+        return self.output_tokens >= self.whole_request.max_tokens
 
     def feed(self, tokens: Sequence[int]) -> TextEvent | None:
         """Take the next tokens, and give what the client should be sent now, if anything."""
-        left = self.token_request.max_tokens - self.output_tokens
+        left = self._limit - self.output_tokens
         if self._is_plain and len(tokens) < left and self._ends.isdisjoint(tokens):
             self.output_tokens += len(tokens)
+            self._made += tokens
             return TextEvent(text) if (text := self._decoder.push(*tokens)) else None
-        if self.done:
+        if self.done or self.goes_on:
             return None
-        taken = tokens[:left]
-        if not self._ends.isdisjoint(taken):
-            taken, self._ended = list(takewhile(lambda each: each not in self._ends, taken)), True
-        if self._has_stops:  # which must know at which token they came
-            for token in takewhile(lambda _: not self.cut_short, taken):
-                self.output_tokens += 1
-                self._unsent.append(self._stops.push(self._decoder.push(token)))
-        elif taken:
-            self.output_tokens += len(taken)
-            self._unsent.append(self._decoder.push(*taken))
-        self._is_plain = self._stream and not (self._has_stops or self._ended)
-        if self._stream and not self.done and (text := self._take_unsent()):
-            return TextEvent(text)
-        return None
+        if not self._limit:  # only the prompt was wanted
+            self._ended = True
+            return None
+        transcript = self._transcript
+        if transcript:
+            self._read_each(transcript, tokens[:left])
+        else:
+            self._read_all(tokens[:left])
+        if not self._request.stream or self.done:
+            return None
+        self._is_plain = transcript is None or transcript.is_plain
+        event = (transcript and transcript.parser.take()) or TextEvent("")
+        event.text = self._with_unsent(event.text)
+        return event if event.text or event.reasoning or event.calls else None
+
+    def _read_all(self, tokens: Sequence[int]) -> None:
+        if not self._ends.isdisjoint(tokens):
+            tokens, self._ended = list(takewhile(lambda each: each not in self._ends, tokens)), True
+        self.output_tokens += len(tokens)
+        self._made += tokens
+        self._unsent.append(self._decoder.push(*tokens))
+
+    def _read_each(self, transcript: Transcript, tokens: Sequence[int]) -> None:
+        """As in vLLM, a stop string counts only if it ends in a token past `min_tokens`."""
+        for token in tokens:
+            if token in self._ends:
+                self._ended = True
+                return
+            self.output_tokens += 1
+            self._made.append(token)
+            transcript.add(token, may_stop=self.output_tokens > self.whole_request.min_tokens)
+            if transcript.cut_short or (self._is_reasoning_call and transcript.has_reasoned):
+                return
+
+    def _begin_guided_call(self) -> None:
+        bridge, transcript = self._prompt.bridge, self._transcript
+        assert bridge
+        assert transcript
+        closer = [] if transcript.has_reasoned else bridge.closer
+        transcript.end_reasoning()
+        prompt = self.whole_request.prompt + self._made + closer + bridge.lead_in
+        sampling = self.whole_request.sampling.after(self.output_tokens)
+        self._call, self._made = replace(self.whole_request, prompt=prompt, sampling=sampling), []
+        self._is_reasoning_call = self._sees_ends = self._ended = False
 
     @property
     def finish_reason(self) -> FinishReason:
         """Engines give none. One that ends short of a limit that we know has met its end token."""
-        may_have_ended = not self._sees_ends and self.output_tokens >= self.token_request.min_tokens
-        is_cut = self._at_limit or not (self._ended or may_have_ended)
-        return "length" if is_cut and not self.cut_short else "stop"
+        is_long_enough = self.guide or self.output_tokens >= self.whole_request.min_tokens
+        may_have_ended = is_long_enough and not self._sees_ends
+        is_cut = self.output_tokens >= self._limit or not (self._ended or may_have_ended)
+        if is_cut and not self.cut_short:
+            return "length"
+        return "tool_calls" if self._transcript and self._transcript.parser.has_calls else "stop"
 
     def finish(self) -> TextEvent:
-        if not self.cut_short:
-            self._unsent += [self._stops.push(self._decoder.flush()), self._stops.flush()]
-        finish = Finish(
-            reason=self.finish_reason,
-            input_tokens=len(self.token_request.prompt),
-            output_tokens=self.output_tokens,
-        )
-        return TextEvent(self._take_unsent(), finish)
+        finish = Finish(self.finish_reason, len(self.whole_request.prompt), self.output_tokens)
+        if self._transcript is None:
+            return TextEvent(self._with_unsent(self._decoder.flush()), finish)
+        event = self._transcript.finish(finish)
+        event.text = self._with_unsent(event.text)
+        return event
 
-    def _take_unsent(self) -> str:
-        text = "".join(self._unsent)
+    def _with_unsent(self, text: str) -> str:
+        text = "".join(self._unsent) + text
         self._unsent.clear()
         return text
-
-
-def _end_ids(codec: TextCodec, request: TextRequest) -> Tokens:
-    if request.end_id is None:
-        return codec.end_ids
-    if request.end_id >= (size := codec.tokenizer.vocab_size):
-        raise InvalidRequest(f"end_id is {request.end_id}, but the vocabulary has {size} tokens")
-    return (request.end_id,) if request.end_id >= 0 else ()
-
-
-def _token_request(
-    codec: TextCodec, request: TextRequest, intent: Intent | None, end_ids: Tokens
-) -> TokenRequest:
-    messages = chat_messages(request, intent)
-    prompt = codec.encode_chat(messages) if messages else codec.encode_text(request.text)
-    usual = codec.context_tokens if request.messages else DEFAULT_MAX_TOKENS
-    default = (intent and intent.max_tokens) or usual
-    wanted = request.max_tokens or max(default, request.min_tokens)
-    max_tokens = min(wanted, codec.context_tokens - len(prompt))
-    return TokenRequest(
-        prompt=prompt,
-        max_tokens=max_tokens,
-        min_tokens=min(request.min_tokens, max_tokens),
-        sampling=request.sampling,
-        # An engine takes one end token, and Llama 3.1 has three.
-        end_id=end_ids[0] if end_ids else None,
-        stop_sequences=tuple((token,) for token in end_ids[1:]),
-        banned_sequences=_spellings(codec, request.bad_words),
-        # Stop strings are found here, so the tokens must come as they are made.
-        stream=request.stream or bool(request.stop_words),
-    )
-
-
-def _spellings(codec: TextCodec, words: tuple[str, ...]) -> tuple[Tokens, ...]:
-    """A word has other tokens at the start of a line than after a space."""
-    if not words:
-        return ()
-    encoded = codec.tokenizer.encode_all([*words, *(f" {word}" for word in words)])
-    return tuple(dict.fromkeys(tuple(tokens) for tokens in encoded if tokens))

@@ -1,9 +1,10 @@
 """Turning tokens into text as they arrive.
 
-A token cannot be decoded alone. One character may span several, and SentencePiece drops the
-space that opens a text. So tokens wait until they end on a whole character, and are decoded
-behind a fixed anchor, whose own text is then cut off.
+SentencePiece drops the space that opens a text, so each token is decoded behind a fixed anchor,
+whose own text is then cut off. A token that holds part of a character goes by its bytes.
 """
+
+import codecs
 
 from headrace.core.text.tokenizer import Tokenizer
 
@@ -11,51 +12,48 @@ ANCHOR = "a"
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
-class IncrementalDecoder:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        anchor: list[int],
-        texts: dict[int, str],
-        *,
-        continues_text: bool,
-    ) -> None:
-        """`anchor` is ANCHOR's tokens. A new text, unlike a continuation, loses its first space.
+class TokenTexts(dict[int, str | bytes]):
+    """What each token adds to a text, worked out at its first use. A special one adds nothing."""
 
-        `texts` is shared by a tokenizer's decoders: what each token that is whole adds to a text.
-        """
-        self._tokenizer = tokenizer
-        self._anchor = anchor
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._anchor = tokenizer.encode(ANCHOR)
+        self._anchor_chars = len(tokenizer.decode(self._anchor))
+
+    def __missing__(self, token: int) -> str | bytes:
+        text = self.tokenizer.decode([*self._anchor, token])[self._anchor_chars :]
+        self[token] = self.tokenizer.token_bytes(token) if _UNFINISHED in text else text
+        return self[token]
+
+
+class IncrementalDecoder:
+    """The text is the same however the tokens are grouped."""
+
+    __slots__ = ("_has_begun", "_texts", "_unfinished")
+
+    def __init__(self, texts: TokenTexts, *, continues_text: bool) -> None:
+        """A new text, unlike a continuation, loses its first space."""
         self._texts = texts
-        self._window: list[int] = []
-        self._known_chars = 0
-        self._is_at_anchor = False
-        if continues_text:
-            self._start_window()
+        self._has_begun = continues_text
+        self._unfinished = b""
 
     def push(self, *tokens: int) -> str:
         """The characters that `tokens` complete."""
-        is_alone = self._is_at_anchor and len(tokens) == 1
-        if is_alone and (known := self._texts.get(tokens[0])) is not None:
-            return known
-        self._window += tokens
-        text = self._tokenizer.decode(self._window)
-        whole = text.rstrip(_UNFINISHED)
-        new = whole[self._known_chars :]
-        if text and len(whole) == len(text):
-            self._start_window()
-            if is_alone:
-                self._texts[tokens[0]] = new
-        else:
-            self._known_chars += len(new)
-            self._is_at_anchor = False
-        return new
+        return self._add(tokens[0]) if len(tokens) == 1 else "".join(map(self._add, tokens))
 
     def flush(self) -> str:
         """What is left of a character that was never finished."""
-        return self._tokenizer.decode(self._window)[self._known_chars :]
+        rest, self._unfinished = self._unfinished, b""
+        return rest.decode(errors="replace")
 
-    def _start_window(self) -> None:
-        self._window = self._anchor.copy()
-        self._known_chars = len(ANCHOR)
-        self._is_at_anchor = True
+    def _add(self, token: int) -> str:
+        piece = self._texts[token]
+        if isinstance(piece, bytes):
+            self._has_begun, data = True, self._unfinished + piece
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._unfinished = data[used:]
+            return text
+        if piece and not self._has_begun:
+            self._has_begun = True
+            return self._texts.tokenizer.decode([token])
+        return self.flush() + piece if self._unfinished and piece else piece

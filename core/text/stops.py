@@ -15,14 +15,15 @@ class StopScanner:
         self._held = ""
         self.stopped = False
 
-    def push(self, piece: str) -> str:
+    def push(self, piece: str, *, may_stop: bool = True) -> str:
+        """Without `may_stop`, a string that ends in this piece is text like any other."""
         if not self._stop_words:
             return piece
-        text, searched = self._held + piece, len(self._held)
+        text, new = self._held + piece, len(self._held) + 1
         matches = [
             (start + len(word), start)
-            for word in self._stop_words
-            if word[-1] in piece and (start := text.find(word, max(0, searched - len(word)))) >= 0
+            for word in (self._stop_words if may_stop else ())
+            if word[-1] in piece and (start := text.find(word, max(0, new - len(word)))) >= 0
         ]
         if matches:
             self.stopped = True

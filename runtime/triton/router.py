@@ -23,6 +23,7 @@ from headrace.core.contracts.encoders import INTENT
 from headrace.core.contracts.samplers import Sampler, sampler_of
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import Code, RequestError
+from headrace.core.guides.grammars import check_guide
 from headrace.core.hub import fetch_text_files
 from headrace.core.intents import IntentTable, Route
 from headrace.core.names import flat_name
@@ -43,10 +44,7 @@ class RouterModel:
         routes = Routes.model_validate_json(backend.own_path(ROUTES_FILE, arguments).read_bytes())
         self._models = routes.models
         self._table = IntentTable(routes.intents, routes.default_intent, routes.adapter_bases)
-        self._codecs = {
-            name: TextCodec(fetch_text_files(backend.locate(llm, arguments)), llm.context_tokens)
-            for name, llm in routes.models.items()
-        }
+        self._codecs = {name: _codec(llm, arguments) for name, llm in routes.models.items()}
         self._samplers = {name: _sampler(name, arguments) for name in routes.models}
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="router")
         self._places = threading.Semaphore(_MAX_REQUESTS)
@@ -80,11 +78,25 @@ class RouterModel:
         route = self._table.route(intent.values[0].decode(errors="replace"))
         request = text.read_request(each for each in inputs if each is not intent)
         completion = Completion(self._codecs[route.model], request, route.intent)
-        llm = self._models[route.model]
+        if completion.guide:  # TensorRT-LLM would skip what it cannot enforce
+            check_guide(completion.guide)
         sampler = self._samplers[route.model]
-        asked = replace(completion.token_request, adapter=route.adapter)
-        asked = sampler.fit(asked, has_own_seed=request.has_own_seed)
-        with closing(_generate(route.model, llm, asked)) as responses:
+
+        def fitted(asked: TokenRequest) -> TokenRequest:
+            asked = replace(asked, adapter=route.adapter)
+            return sampler.fit(asked, has_own_seed=request.has_own_seed)
+
+        if completion.takes_two_calls:  # refuse it before any reasoning is sent
+            fitted(completion.whole_request)
+        self._relay(completion, fitted(completion.remaining()), route, sender)
+        if completion.goes_on:
+            self._relay(completion, fitted(completion.remaining()), route, sender)
+        return _outputs(completion.finish(), route)
+
+    def _relay(
+        self, completion: Completion, asked: TokenRequest, route: Route, sender: Any
+    ) -> None:
+        with closing(_generate(route.model, self._models[route.model], asked)) as responses:
             for new_tokens in responses:
                 if sender.is_cancelled():
                     raise RequestError(Code.CANCELLED, "the request was cancelled")
@@ -92,7 +104,11 @@ class RouterModel:
                     sender.send(backend.response(_outputs(event, route)))
                 if completion.cut_short:
                     break
-        return _outputs(completion.finish(), route)
+
+
+def _codec(llm: RoutedLlm, arguments: backend.Arguments) -> TextCodec:
+    folder = fetch_text_files(backend.locate(llm, arguments))
+    return TextCodec(folder, llm.context_tokens).configured(llm)
 
 
 def _sampler(model: str, arguments: backend.Arguments) -> Sampler:
@@ -105,6 +121,7 @@ def _outputs(event: TextEvent, route: Route) -> list[Tensor]:
     """An ensemble holds a response back until it has every output, so none is left out."""
     given = {each.name: each for each in text.write_event(event)}
     defaults: dict[str, bytes | int] = {
+        "reasoning_output": b"",
         "finish_reason": b"",
         "num_input_tokens": 0,
         "num_output_tokens": 0,

@@ -168,7 +168,7 @@ class Texts:
                 return Reading(is_fit=False)
             if not isinstance(found, _Unreadable):
                 self._builds[build] = found[0], self._share(found[1])
-                return self._checked(found[1], host, found[0])
+                return self._checked(found[1].configured(llm), host, found[0])
             problem = f"its build's text files cannot be read: {found.problem}"
         if codec:
             return self._checked(codec, host)

@@ -43,12 +43,9 @@ class Codecs:
             for name, llm in llms.items()
             if (others := _other_codecs(name, llm, by_model[name]))
         }
-        for name, intent in config.intents.items():
-            if intent.model in by_model and by_model[intent.model].chat is None:
-                raise SetupError(
-                    f"intents.{name} needs a chat template, and the model {intent.model} has none; "
-                    "use an instruction-tuned model"
-                )
+        for name, codec in by_model.items():
+            for each in (codec, *by_pool.get(name, {}).values()):
+                each.generation.require_support(f"models.{name}")
         shared = _codec(fetch_text_files(Checkpoint(source=tokenizer))) if tokenizer else None
         for_counting = {
             name: _codec_of(llm, llm.checkpoint)
@@ -102,7 +99,8 @@ def _other_codecs(name: str, llm: Llm, own: TextCodec) -> dict[str, TextCodec]:
 
 
 def _codec_of(llm: Llm, checkpoint: Checkpoint) -> TextCodec:
-    return _codec(fetch_text_files(checkpoint), llm.of_checkpoint(checkpoint).context_limit)
+    limit = llm.of_checkpoint(checkpoint).context_limit
+    return _codec(fetch_text_files(checkpoint), limit).configured(llm)
 
 
 def _codec(folder: Path, context_limit: int | None = None) -> TextCodec:

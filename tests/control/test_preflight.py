@@ -52,7 +52,7 @@ def without_a_shard(model):
 DAMAGE = {
     "does not exist": shutil.rmtree,
     "only safetensors are read": lambda at: (at / WEIGHTS).rename(at / "pytorch_model.bin"),
-    "needs a chat template": lambda at: (at / "tokenizer_config.json").write_text("{}"),
+    "has num_beams": lambda at: (at / "generation_config.json").write_text('{"num_beams": 4}'),
     "cannot read": lambda at: (at / "tokenizer.json").write_text("{"),
     "is cut short": lambda at: (at / WEIGHTS).write_bytes((at / WEIGHTS).read_bytes()[:-9]),
     "Git LFS pointer": lambda at: (at / WEIGHTS).write_text("version https://git-lfs.github.com"),

@@ -98,7 +98,8 @@ def test_special_token_typed_in_a_message_stays_text(codec):
 
 
 def test_chat_template_cannot_reach_python(small_codec):
-    template = ChatTemplate("{{ messages.__class__.__mro__ }}", {}, small_codec.tokenizer)
+    sources = {"default": "{{ messages.__class__.__mro__ }}"}
+    template = ChatTemplate(sources, small_codec.tokenizer, small_codec.spellings)
     with pytest.raises(InvalidRequest, match="unsafe"):
         template.encode([])
 

@@ -106,7 +106,7 @@ async def test_what_only_the_model_takes_passes_through(rig):
 async def test_opening_token_is_sent_where_the_model_adds_none(
     rig, small_codec, monkeypatch, adds, sent
 ):
-    monkeypatch.setattr(small_codec, "_opening", "<|im_start|>")
+    monkeypatch.setattr(small_codec, "_opening", small_codec.tokenizer.encode("<|im_start|>"))
     models = repository(first_step="mine")
     models[2].config.parameters["add_special_tokens"].string_value = adds
     replica = await rig.replica(*models)

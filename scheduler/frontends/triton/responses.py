@@ -44,23 +44,30 @@ class TextResponses:
             if event.finish:
                 messages += self._last(event, event.finish)
                 continue
-            response = self._piece = self._piece or self._head(None, None, final=False)
+            if event.reasoning:
+                response = self._head(None, None, final=False, reasons=True)
+            else:
+                response = self._piece = self._piece or self._head(None, None, final=False)
             if "text_output" in self._wanted:
                 response += sized(RAW_OUTPUTS, wire.pack_bytes(event.text.encode()))
+            if event.reasoning and "reasoning_output" in self._wanted:
+                response += sized(RAW_OUTPUTS, wire.pack_bytes(event.reasoning.encode()))
             messages.append(sized(INFER_RESPONSE, response))
         return messages
 
     def _last(self, event: TextEvent, finish: Finish) -> list[bytes]:
         request = self._request
         adds_empty_final = not self._is_unary and wire.flag(request, wire.WANTS_EMPTY_FINAL)
-        response = self._head(finish.estimated, self._operation.origin, final=not adds_empty_final)
+        origin, reasons = self._operation.origin, bool(event.reasoning)
+        response = self._head(finish.estimated, origin, final=not adds_empty_final, reasons=reasons)
         for name, data in (
             ("text_output", wire.pack_bytes(event.text.encode())),
+            ("reasoning_output", wire.pack_bytes(event.reasoning.encode()) if reasons else b""),
             ("finish_reason", wire.pack_bytes(finish.reason.encode())),
             ("num_input_tokens", finish.input_tokens.to_bytes(4, "little")),
             ("num_output_tokens", finish.output_tokens.to_bytes(4, "little")),
         ):
-            if name in self._wanted:
+            if data and name in self._wanted:
                 response += sized(RAW_OUTPUTS, data)
         if self._is_unary:
             return [response]
@@ -70,10 +77,12 @@ class TextResponses:
             messages.append(final.SerializeToString())
         return messages
 
-    def _head(self, estimated: bool | None, origin: Origin | None, *, final: bool) -> bytes:
+    def _head(
+        self, estimated: bool | None, origin: Origin | None, *, final: bool, reasons: bool = False
+    ) -> bytes:
         request, route = self._request, self._operation.route
         names = request.model_name, route.answerer, route.intent_name
-        head = _head(*names, self._wanted, estimated, origin, final)
+        head = _head(*names, self._wanted, estimated, origin, final, reasons)
         return head + sized(ID, request_id.encode()) if (request_id := request.id) else head
 
 
@@ -113,9 +122,11 @@ def _head(
     estimated: bool | None,
     origin: Origin | None,
     final: bool,
+    reasons: bool,
 ) -> bytes:
     """A response with no id and no data. Only an answer's last has `estimated` and `origin`."""
-    tensors = text.write_event(TextEvent("", None if estimated is None else Finish("stop", 0, 0)))
+    finish = None if estimated is None else Finish("stop", 0, 0)
+    tensors = text.write_event(TextEvent("", finish, reasoning="..." if reasons else ""))
     request = wire.new_request(name, (), wanted)
     response = _response(request, tensors, final=final, route=Route(model, intent)).infer_response
     del response.raw_output_contents[:]

@@ -5,7 +5,8 @@
 It runs from a bare clone, with torch, Triton and transformers and no network. Each model has a real
 one's heads and experts, two layers and random weights, and a process of its own. A prompt longer
 than its window is answered, and the logits are set beside transformers' in float32. The figure is
-the median token's relative error; transformers' own in BF16 shows what rounding explains.
+the median token's relative error; what rounding explains is transformers' own in BF16, and in FP8
+that of the plain path, which emulates FP8 with ordinary products.
 """
 
 import argparse
@@ -40,10 +41,8 @@ VOCAB_SIZE = 2048
 WINDOW, PROMPT_TOKENS, ANSWER_TOKENS, STEP_TOKENS = (
     (200, 700, 24, 256) if ON_GPU else (8, 20, 2, 16)
 )
-MOST_ROUNDINGS = 3
-"""How many times transformers' error in BF16 ours may be."""
-MOST_FP8_ERROR = 0.25
-"""FP8 keeps three bits of each number. Unrelated logits would be 1.4 apart."""
+MOST_ROUNDINGS = 1.5
+"""How many times the error that rounding explains ours may be."""
 
 
 def sizes(hidden: int, mlp: int, heads: int, kv_heads: int, **more: Any) -> dict[str, Any]:
@@ -93,10 +92,12 @@ def write_model(folder: Path, family: str) -> Any:
     return model.eval()
 
 
-def engine_answer(folder: Path, dtype: str, prompt: list[int]) -> tuple[list[int], torch.Tensor]:
+def engine_answer(
+    folder: Path, dtype: str, prompt: list[int], *, kernels: bool = True
+) -> tuple[list[int], torch.Tensor]:
     """Loading compares the fused path with the plain one, on several sequences at once."""
     limits = {"max_batch_size": 8, "max_batch_tokens": STEP_TOKENS, "kv_cache_tokens": 2048}
-    engine = load_engine(folder, EngineOptions(dtype=dtype, kernels=True, **limits))
+    engine = load_engine(folder, EngineOptions(dtype=dtype, kernels=kernels, **limits))
     logits, head = [], Head.__call__
 
     def recorded(self: Head, states: torch.Tensor) -> torch.Tensor:
@@ -136,9 +137,13 @@ def check(family: str) -> bool:
                 answer, logits = engine_answer(folder, dtype, prompt)
                 expected = their_logits(exact, prompt + answer)
                 ours = error(logits, expected)
-                theirs = error(their_logits(rounded, prompt + answer), expected)
-                is_right = ours < (MOST_FP8_ERROR if dtype == "float8" else MOST_ROUNDINGS * theirs)
-                verdict = f"error {ours:.4f}, and transformers' in BF16 {theirs:.4f}"
+                if dtype == "float8":
+                    answer, logits = engine_answer(folder, dtype, prompt, kernels=False)
+                    rounding = error(logits, their_logits(exact, prompt + answer))
+                else:
+                    rounding = error(their_logits(rounded, prompt + answer), expected)
+                is_right = ours < MOST_ROUNDINGS * rounding
+                verdict = f"error {ours:.4f}, where rounding explains {rounding:.4f}"
             except Exception:
                 is_right, verdict = False, traceback.format_exc(-4)
             passed &= is_right

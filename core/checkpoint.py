@@ -12,14 +12,11 @@ from headrace.core.decoder_settings import (
     stated_context_tokens,
     text_settings,
 )
-from headrace.core.errors import SetupError
+from headrace.core.errors import SetupError, UnknownModel
 from headrace.core.families import ExpertNames, Family, architecture_name, family_of
 from headrace.core.fp8 import Fp8Format, read_format
+from headrace.core.names import ADAPTER_SETTINGS
 from headrace.core.rope import FULL, ROPE_TYPES, SLIDING, Rope
-
-
-class UnknownModel(SetupError):
-    """The model may be sound, but it has something that the built-in engine does not compute."""
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -192,9 +189,9 @@ class Architecture:
 
 def read_model_settings(folder: Path, source: str) -> dict[str, Any]:
     """config.json, unless transformers would load other weights here than any runtime does."""
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_SETTINGS).exists():
         raise SetupError(
-            f"{source} has an adapter (adapter_config.json), which would be left out; give the "
+            f"{source} has an adapter ({ADAPTER_SETTINGS}), which would be left out; give the "
             "base model alone as `source` and this under `adapters`, or merge the two with PEFT"
         )
     settings = read_settings(folder / "config.json")
@@ -255,6 +252,7 @@ def _unknown_rope(rope: Rope, family: Family, kinds: int) -> str | None:
 def _unknown(source: str, feature: str) -> UnknownModel:
     return UnknownModel(
         f"{source} has {feature}, which the built-in engine, the quantizer and the quality gate "
-        "do not compute. Serve it unquantized with the runtime tensorrt-llm-api, or from an "
-        "`openai` or a `triton` pool"
+        "do not compute. Serve it as it is, with engine.runtime: tensorrt-llm-api and no "
+        "engine.quantization, or from an `openai` or a `triton` pool",
+        feature,
     )

@@ -1,6 +1,7 @@
 """The keys of config.json that change what a decoder computes, and what they mean together."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -16,7 +17,7 @@ from headrace.core.checked_keys import (
     checked,
 )
 from headrace.core.families import Family, family_of
-from headrace.core.rope import FULL, SLIDING, rope_parameters
+from headrace.core.rope import FULL, SLIDING, Rope
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -42,15 +43,13 @@ def stated_context_tokens(whole: Mapping[str, Any]) -> int | None:
     settings = text_settings(whole)
     if type(stated := settings.get("max_position_embeddings")) is not int:
         return None
-    try:
-        rope = rope_parameters(settings)
-        if rope["rope_type"] == "yarn" and "factor" in rope:
-            return int(rope.get("original_max_position_embeddings", stated) * float(rope["factor"]))
+    with suppress(ValueError):  # whatever runs the model says what is wrong
+        rope = Rope.read({"rope_theta": 10_000.0} | settings)
+        if rope.rope_type == "yarn" and rope.factor and rope.factor > 1:
+            return round(rope.original_max_position_embeddings * rope.factor)
         # Gemma states the length that scaling gives, and others the length before it.
-        if rope["rope_type"] == "linear" and "rope_local_base_freq" not in settings:
-            return int(stated * float(rope["factor"]))
-    except (ValueError, TypeError, KeyError, OverflowError):
-        pass  # whatever runs the model says what is wrong
+        if rope.rope_type == "linear" and "rope_local_base_freq" not in settings:
+            return round(stated * max(1, rope.factor or 1))
     return stated
 
 

@@ -17,6 +17,14 @@ class SetupError(HeadraceError):
     """This machine lacks something: a model, a package, a free port."""
 
 
+class UnknownModel(SetupError):
+    """The model may be sound, but it has something that Headrace's own code does not compute."""
+
+    def __init__(self, message: str, feature: str = "") -> None:
+        super().__init__(message)
+        self.feature = feature
+
+
 class Code(enum.Enum):
     """Why a request failed, under gRPC's names."""
 

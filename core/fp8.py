@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
-from headrace.core.errors import SetupError
+from headrace.core.errors import UnknownModel
 
 Scaling = Literal["per-channel", "per-tensor", "per-block"]
 
@@ -65,9 +65,11 @@ def read_format(config: dict[str, Any], modelopt: dict[str, Any], source: str) -
     elif method == "fp8" and declared.get("weight_block_size") == [128, 128]:
         found = Fp8Format("fp8", "per-block")
     if found is None:
-        raise SetupError(
+        raise UnknownModel(
             f"{source} is quantized in a way that Headrace cannot read ({method}); use its 16-bit "
-            "original, or an FP8 checkpoint with per-channel or static per-tensor scales"
+            "original, an FP8 checkpoint with per-channel or static per-tensor scales, or the "
+            "runtime tensorrt-llm-api",
+            f"{method} weights that are not plain FP8",
         )
     return found
 

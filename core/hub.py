@@ -26,13 +26,14 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 SETTINGS_FILES = ("config.json", "hf_quant_config.json")
-TEXT_FILES = (*SETTINGS_FILES, *TOKENIZER_FILES)
+# An adapter's settings are fetched too, so that one beside a model's weights is noticed.
+TEXT_FILES = (*SETTINGS_FILES, *TOKENIZER_FILES, ADAPTER_SETTINGS)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-LLM_FILES = (*TEXT_FILES, *WEIGHT_FILES)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # TensorRT-LLM opens them
+LLM_FILES = (*TEXT_FILES, *_PROCESSOR_FILES, *WEIGHT_FILES)
 ADAPTER_FILES = (ADAPTER_SETTINGS, ADAPTER_WEIGHTS)
 ENCODER_SETTINGS = (
     *TEXT_FILES,
-    ADAPTER_SETTINGS,
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
     *("[1-9]*_*/config.json", "[1-9]*_*/model.safetensors"),  # of the modules after the first
 )

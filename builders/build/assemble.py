@@ -223,12 +223,14 @@ class Assembly:
             forced=verdict.failures,
             adapters=self._plan.adapters.get(name, {}),
         )
-        if llm and llm.architecture:
+        if llm:
             model.runtime = llm.llm.engine.runtime
             model.engine = llm.llm.engine.model_dump(exclude_none=True)
             model.context_tokens = llm.llm.context_tokens
+            model.scored_by = llm.scored.name
+        if llm and llm.architecture:
             model.fp8 = asdict(llm.architecture.fp8) if llm.architecture.fp8 else None
-            model.scored_on, model.scored_by = llm.scoring.fingerprint, llm.scored.name
+            model.scored_on = llm.scoring.fingerprint
         if llm and probe:
             report = judge(probe, llm.llm.gate)
             if report.failures and not self._force:

@@ -42,6 +42,8 @@ class Verdict:
     """By the name of what is live."""
     forced_before: list[str] = field(default_factory=list)
     """What these very weights failed, when they were forced into the pool."""
+    unscored: str | None = None
+    """Why it has no scores, and so has not passed either."""
 
     @property
     def failures(self) -> list[str]:
@@ -52,14 +54,19 @@ class Verdict:
         ]
 
     def as_json(self) -> dict[str, object]:
-        return replace(self.alone, failures=self.failures).as_json() | {
-            "beside": {name: report.as_json() for name, report in self.beside.items()}
-        }
+        unknown = {"passed": None, "unscored": self.unscored} if self.unscored else {}
+        return (
+            replace(self.alone, failures=self.failures).as_json()
+            | {"beside": {name: report.as_json() for name, report in self.beside.items()}}
+            | unknown
+        )
 
 
 def judge_llm(plan: BuildPlan, name: str, run: RunStep) -> Verdict:
     llm = plan.llms[name]
     assert llm.source, "only a dry run lacks one"
+    if llm.unscored:
+        return _unscored(plan, name)
     assert llm.original
     for step in llm.scoring_steps:
         run(name, step, llm.source)
@@ -72,6 +79,19 @@ def judge_llm(plan: BuildPlan, name: str, run: RunStep) -> Verdict:
         return judge_beside(measures, _scores(live, plan, name, run), gate)
 
     return Verdict(alone, _each_live(plan, name, beside))
+
+
+def _unscored(plan: BuildPlan, name: str) -> Verdict:
+    """Nothing is known of it until its probe, so it replaces other weights only if forced."""
+    llm = plan.llms[name]
+    verdict = Verdict(GateReport({}, {}, []), unscored=llm.unscored)
+    if (own := current_version(plan, plan.pool, name)) and _is_scored_by(own, llm.scored):
+        return replace(verdict, forced_before=own.built.forced)
+
+    def beside(_: Live) -> GateReport:
+        raise SetupError(llm.unscored)
+
+    return replace(verdict, beside=_each_live(plan, name, beside))
 
 
 def judge_encoder(plan: BuildPlan, name: str, run: RunStep) -> Verdict:

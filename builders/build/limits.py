@@ -30,12 +30,13 @@ def weight_bytes(model: Architecture) -> int:
     return total
 
 
-def check_tokens(llm: Llm, model: Architecture, intents: Mapping[str, Intent]) -> None:
-    engine, context = llm.engine, llm.context_tokens or model.context_tokens
-    if context > model.context_tokens:
-        raise ConfigError(f"context_tokens is {context}, above the model's {model.context_tokens}")
+def check_tokens(llm: Llm, most_tokens: int | None, intents: Mapping[str, Intent]) -> None:
+    """`most_tokens` is the model's own context, where that is known."""
+    engine, context = llm.engine, llm.context_tokens or most_tokens
+    if context and most_tokens and context > most_tokens:
+        raise ConfigError(f"context_tokens is {context}, above the model's {most_tokens}")
     for name, intent in intents.items():
-        if (intent.max_tokens or 0) >= context:
+        if context and (intent.max_tokens or 0) >= context:
             raise ConfigError(f"intents.{name}.max_tokens fills its whole context of {context}")
     if engine.runtime == "torch" or engine.max_batch_tokens is None:
         return
@@ -64,6 +65,16 @@ def cache_tokens(llms: Mapping[str, tuple[Llm, Architecture]], gpu_gb: float) ->
                 "tensor_parallel, quantize, or lower context_tokens"
             )
     return room
+
+
+def require_stated_caches(llms: Mapping[str, Llm], unsized: str) -> None:
+    """A pool's GPU cannot be divided for them when the size of one is unknown."""
+    for name, llm in llms.items() if len(llms) > 1 else ():
+        if llm.engine.runtime != "torch" and llm.engine.kv_cache_tokens is None:
+            raise ConfigError(
+                f"models.{name}: the size of {unsized} is unknown, so its pool's memory cannot be "
+                "shared out; set engine.kv_cache_tokens, or use a pool for each model"
+            )
 
 
 def _token_bytes(llm: Llm, model: Architecture) -> int:

@@ -13,10 +13,11 @@ from headrace.builders.quality.report import SOURCE_LIMITS
 from headrace.builders.recipes import planned_format
 from headrace.builders.tables import read_texts
 from headrace.builders.tensorrt.engine import BATCH_TOKENS, compile_command
-from headrace.core.checkpoint import Architecture
-from headrace.core.config.engines import Quantization
+from headrace.core.checkpoint import Architecture, read_settings
+from headrace.core.config.engines import Gate, Quantization
 from headrace.core.config.schema import Llm
-from headrace.core.errors import ConfigError
+from headrace.core.decoder_settings import stated_context_tokens
+from headrace.core.errors import ConfigError, UnknownModel
 
 
 class LlmPlan:
@@ -24,9 +25,19 @@ class LlmPlan:
 
     def __init__(self, llm: Llm, source: Source | None, scoring: Scoring) -> None:
         self.source = source
-        self.original = Architecture.read(source.folder, llm.source) if source else None
+        self.original = None
+        self.unscored: str | None = None
+        """Why the gate cannot score it, if it is a model that only TensorRT-LLM knows."""
+        try:
+            self.original = Architecture.read(source.folder, llm.source) if source else None
+        except UnknownModel as unknown:
+            if llm.engine.runtime != "tensorrt-llm-api" or llm.engine.quantization:
+                raise
+            self.unscored = f"the gate does not compute {unknown.feature}"
+            _require_no_scores(llm.gate, self.unscored)
         self.architecture = _quantized(self.original, llm.engine.quantization)
-        self.llm = _settled(llm, self.original)
+        self.most_tokens = self._stated_context_tokens(llm)
+        self.llm = _settled(llm, self.most_tokens)
         self.scoring = scoring
         self._origin = str(source.folder) if source else llm.source
         self._contents = {self._origin: source.revision if source else ""}
@@ -48,6 +59,8 @@ class LlmPlan:
     @property
     def scoring_steps(self) -> list[Step]:
         """What the gate needs. Nothing is compiled until it has been passed."""
+        if self.unscored:
+            return []
         return [self.reference, *([self.quantized, self.scored] if self.quantized else [])]
 
     @property
@@ -65,6 +78,14 @@ class LlmPlan:
         command = ["headrace", "eval", str(cache / self.quantized.name), "--baseline", self._origin]
         command += [f"--{key.replace('_', '-')}={value}" for key, value in limits.items()]
         return shlex.join([*command, *self.scoring.options, "--search"])
+
+    def _stated_context_tokens(self, llm: Llm) -> int | None:
+        if self.source is None or self.original:
+            return self.original.context_tokens if self.original else None
+        stated = stated_context_tokens(read_settings(self.source.folder / "config.json"))
+        if not (stated or llm.context_tokens):
+            raise ConfigError("its config.json has no max_position_embeddings; set context_tokens")
+        return stated
 
     def _quantize_step(self, recipe: Quantization) -> Step:
         command = ["headrace", "quantize", self._origin, "--out", OUT, "--recipe", recipe.recipe]
@@ -107,10 +128,16 @@ def _quantized(original: Architecture | None, recipe: Quantization | None) -> Ar
     return replace(original, fp8=planned_format(recipe, original))
 
 
-def _settled(llm: Llm, original: Architecture | None) -> Llm:
+def _require_no_scores(gate: Gate, reason: str) -> None:
+    """The probe still measures accuracy, on the gate's texts."""
+    if keys := gate.model_dump(exclude={"texts", "min_accuracy"}, exclude_defaults=True):
+        raise ConfigError(f"{reason}, so gate.{min(keys)} cannot be checked; remove it")
+
+
+def _settled(llm: Llm, most_tokens: int | None) -> Llm:
     """With the limits that TensorRT-LLM would otherwise choose in silence."""
     engine = llm.engine
-    stated = llm.context_tokens or (original.context_tokens if original else None)
+    stated = llm.context_tokens or most_tokens
     context_tokens = min(filter(None, [stated, engine.kv_cache_tokens]), default=None)
     if engine.runtime != "torch" and engine.max_batch_tokens is None:
         engine = engine.model_copy(update={"max_batch_tokens": BATCH_TOKENS})

@@ -90,8 +90,8 @@ class BuildPlan:
         if model:
             check_parallelism(model, engine.tensor_parallel, engine.pipeline_parallel)
             check_runtime(engine.runtime, model, engine.pipeline_parallel)
-            check_speculation(engine, model)
-            limits.check_tokens(plan.llm, model, self.config.intents_of(name))
+        check_speculation(engine, model)
+        limits.check_tokens(plan.llm, plan.most_tokens, self.config.intents_of(name))
 
     def _sharing_gpus(self) -> dict[str, Llm]:
         """Each LLM's settings. Left alone, the first to load would take the whole cache."""
@@ -101,6 +101,8 @@ class BuildPlan:
             for name, plan in self.llms.items()
             if plan.architecture and plan.llm.engine.runtime != "torch"
         }
+        if unsized := [name for name, plan in self.llms.items() if plan.unscored]:
+            limits.require_stated_caches(settled, unsized[0])
         if not on_gpus:
             return settled
         gpu_gb = min(llm.pools[self.pool].gpu_memory_gb for llm, _ in on_gpus.values())

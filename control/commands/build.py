@@ -158,7 +158,11 @@ class _PoolBuild:
 def _show_scores(verdicts: Mapping[str, Verdict]) -> None:
     for name, verdict in verdicts.items():
         values = values_of(verdict.alone.measures)
-        notes.print(f"{name} scores {describe(values)}")
+        if verdict.unscored:
+            warning = f"{name} is not scored, as {verdict.unscored}. Only its probe can judge it."
+            notes.print(warning, style="yellow")
+        else:
+            notes.print(f"{name} scores {describe(values)}")
         if verdict.alone.has_baseline:
             notes.print(f"  beside its source: {describe(values, comparisons=True)}")
         for live, report in verdict.beside.items():

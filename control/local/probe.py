@@ -9,7 +9,7 @@ from headrace.builders.build.llm_plan import LlmPlan
 from headrace.builders.build.plan import BuildPlan
 from headrace.builders.build.scoring import SCORES
 from headrace.builders.quality.report import Measures
-from headrace.builders.quality.scores import Scores
+from headrace.builders.quality.scores import OWN_TEXTS, Scores, read_windows
 from headrace.builders.quality.served import served_measures
 from headrace.control.local.server import run_triton
 from headrace.core.config.schema import Config
@@ -19,6 +19,7 @@ from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import RequestError, SetupError
 from headrace.core.names import flat_name
 from headrace.core.requests import TokenRequest
+from headrace.core.text.codec import TextCodec
 from headrace.runtime.settings import GPU_SHARE_VARIABLE
 from headrace.scheduler.upstreams.triton import wire
 from headrace.scheduler.upstreams.triton.client import TritonClient
@@ -79,6 +80,10 @@ def probe_repository(plan: BuildPlan, repository: Path) -> dict[str, Measures]:
 
 
 async def _measured(address: str, name: str, plan: LlmPlan, cache: Path) -> Measures:
-    baseline = Scores.load(cache / plan.reference.name / SCORES)
     longest = (plan.llm.context_tokens or 0) - 1
+    if plan.unscored and plan.source:
+        texts = Path(plan.llm.gate.texts or OWN_TEXTS)
+        windows = read_windows(texts, TextCodec(plan.source.folder, plan.llm.context_tokens))
+        return await served_measures(address, flat_name(name), windows, None, longest)
+    baseline = Scores.load(cache / plan.reference.name / SCORES)
     return await served_measures(address, flat_name(name), baseline.windows, baseline, longest)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from headrace.control.reports.pages import Rows
 from headrace.control.simulation.candidates import Candidate, LeftOut
 from headrace.control.simulation.models import Model
+from headrace.control.simulation.planned_config import CALIBRATION, FP8_SOURCE, needs_fp8
 from headrace.control.simulation.planning import NODE_GPUS, Goal, Option, recommend
 from headrace.control.simulation.sizing import GATEWAY_SATURATION, Reserve, gateway_cores
 from headrace.scheduler.policy.objectives import PREFILLS_ALLOWED
@@ -137,10 +138,11 @@ def recommendation(plan: Plan) -> list[str]:
     found += _fleet(plan, best)
     found += _slow_first_token(plan, best)
     found += _against_vendor(plan, best)
-    if plan.model and not plan.model.is_buildable:
-        found.append(
-            "Headrace cannot build this model, so the config names Triton servers of your own."
-        )
+    if (model := plan.model) and needs_fp8(model, best.precision):
+        if not model.is_quantizable:
+            found.append(f"Headrace cannot quantize it: replace {FP8_SOURCE} with a published one.")
+        elif model.shape.experts:
+            found.append(f"Replace {CALIBRATION} with a file of texts like those you will serve.")
     if plan.goal.reserve.regions > 1:
         found.append("The config is for each region.")
     return found

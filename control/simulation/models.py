@@ -19,8 +19,8 @@ class Model:
     context_tokens: int | None = None
     fp8: Fp8Format | None = None
     """How the checkpoint is quantized already."""
-    is_buildable: bool = True
-    """Whether `headrace build` takes it."""
+    is_quantizable: bool = True
+    """Whether `headrace build` can make FP8 of it."""
     has_window: bool = False
 
 
@@ -65,11 +65,11 @@ def find_model(name: str) -> Model:
             "check its quantization_config and its rope settings"
         ) from None
     return Model(
-        source, shape, settings.context_tokens, fp8, _is_buildable(folder), settings.has_window
+        source, shape, settings.context_tokens, fp8, _is_quantizable(folder), settings.has_window
     )
 
 
-def _is_buildable(folder: Path) -> bool:
+def _is_quantizable(folder: Path) -> bool:
     try:
         Architecture.read(folder)
     except SetupError:

@@ -9,6 +9,8 @@ from headrace.control.simulation.models import Model
 from headrace.control.simulation.planning import Goal, Option
 from headrace.core.names import RESERVED_NAMES
 
+FP8_SOURCE, CALIBRATION = "YOUR-FP8-CHECKPOINT", "YOUR-TEXTS.txt"
+
 _MOST_WITHOUT_A_PEAK = 8
 _AMPLE_CACHE_TOKENS = 65_536
 _NAME_CHARS = 64
@@ -24,18 +26,19 @@ def planned_config(
     }
     gpu = candidate.gpu
     price = {"usd_per_gpu_hour": candidate.usd_per_gpu_hour}
-    pool: dict[str, Any]
-    if model is None or model.is_buildable:
-        llm["engine"] = _engine(model, candidate)
-        pool = {
-            "kubernetes": {"node_selector": {"nvidia.com/gpu.product": gpu.node_label}},
-            "gpu_memory_gb": math.floor(gpu.memory_gib * 2**30 / 1e9),
-        }
-    else:
-        pool = {"kubernetes": {"service": "your-service", "deployment": "your-deployment"}}
-        price["gpus"] = candidate.tensor_parallel
+    llm["engine"] = _engine(model, candidate)
+    if model and needs_fp8(model, candidate.precision) and not model.is_quantizable:
+        llm["source"] = FP8_SOURCE
+    pool = {
+        "kubernetes": {"node_selector": {"nvidia.com/gpu.product": gpu.node_label}},
+        "gpu_memory_gb": math.floor(gpu.memory_gib * 2**30 / 1e9),
+    }
     llm["pools"] = {gpu.name: pool | {"autoscale": _autoscale(option, goal), "price": price}}
     return {"models": {_config_name(name): llm}}
+
+
+def needs_fp8(model: Model, precision: str | None) -> bool:
+    return precision == "fp8" and not model.fp8
 
 
 def _engine(model: Model | None, candidate: Candidate) -> dict[str, Any]:
@@ -46,8 +49,10 @@ def _engine(model: Model | None, candidate: Candidate) -> dict[str, Any]:
     }
     if model is None:
         return engine
-    if candidate.precision == "fp8" and not model.fp8:
+    if needs_fp8(model, candidate.precision) and model.is_quantizable:
         engine["quantization"] = {"recipe": "per-channel", "kv_cache": True}
+        if model.shape.experts:  # for which TensorRT-LLM has only static scales
+            engine["quantization"] |= {"recipe": "per-tensor", "calibration": CALIBRATION}
     cache_tokens = int(candidate.profile.kv_capacity_tokens)
     # A build refuses so small a cache unless it is asked for.
     if candidate.precision and cache_tokens < max(model.context_tokens or 0, _AMPLE_CACHE_TOKENS):

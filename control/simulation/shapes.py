@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.core.decoder_settings import stated_context_tokens, text_settings
 from headrace.core.errors import ConfigError
 
 # Keys that only models of these kinds set. Their steps do not cost what a transformer's do.
@@ -121,12 +122,14 @@ class ModelSettings:
     def __init__(self, whole: dict[str, Any], source: str) -> None:
         nested = whole.get("text_config")
         self._is_multimodal = isinstance(nested, dict) or "vision_config" in whole
-        self.values: dict[str, Any] = whole | nested if isinstance(nested, dict) else whole
+        self.values: dict[str, Any] = whole | text_settings(whole)
+        self._whole = whole
         self._source = source
 
     @property
     def context_tokens(self) -> int | None:
-        return self._size("max_position_embeddings", default=0) or None
+        is_stated = self._size("max_position_embeddings", default=0)
+        return stated_context_tokens(self._whole) if is_stated else None
 
     @property
     def has_window(self) -> bool:

@@ -10,9 +10,10 @@ from torch.nn.functional import gelu, rms_norm, silu
 
 from headrace.core.checkpoint import Architecture
 from headrace.core.decoder_settings import Activation
+from headrace.core.errors import SetupError
 from headrace.runtime.engine import rotary
 from headrace.runtime.engine.experts import ExpertWeights
-from headrace.runtime.engine.fp8 import to_fp8
+from headrace.runtime.engine.fp8 import FP8, to_fp8
 from headrace.runtime.engine.linear import Linear
 from headrace.runtime.engine.weights import Weights
 
@@ -178,6 +179,8 @@ def load_block(position: int, weights: Weights, architecture: Architecture) -> B
 class Embeddings:
     def __init__(self, weights: Weights, architecture: Architecture) -> None:
         self._table = weights.stored(f"{weights.embeddings_module}.weight")
+        if self._table.dtype == FP8:
+            raise SetupError(f"{weights.embeddings_module}.weight is FP8; keep it in 16 bits")
         self._dtype = weights.dtype
         self._scale = architecture.embedding_scale
         if architecture.family.scales_embeddings:  # Gemma rounds the factor itself

@@ -23,7 +23,7 @@ from headrace.core.requests import TokenRequest
 from headrace.runtime.engine.interface import EngineStats, Progress, extend, new_sequence
 from headrace.runtime.engine.sequence import Sequence
 from headrace.runtime.llm_api.arguments import llm_arguments, sampling_arguments
-from headrace.runtime.llm_api.checkpoint import write_view
+from headrace.runtime.llm_api.checkpoint import vocab_size, write_view
 from headrace.runtime.settings import LlmApiSettings
 
 _STEP_S = 0.002  # the longest that a new request waits to be noticed
@@ -52,7 +52,7 @@ class LlmApiEngine:
         self._llm = self._library.LLM(**llm_arguments(Path(self._view.name), settings), **extra)
         self._sampler = llm_api_sampler(speculation=settings.speculation)
         self._context_tokens = settings.context_tokens
-        self._vocab_size = Architecture.read(folder).vocab_size
+        self._vocab_size = vocab_size(folder)
         self._steps = 0
         self._results: dict[Sequence, Any] = {}
         self._arrived: queue.SimpleQueue[Progress] = queue.SimpleQueue()

@@ -21,7 +21,7 @@ class LlmApiModel(EngineModel):
         folder = fetch_llm(settings)
         extra: dict[str, Any] = {}
         if (ranks := settings.tensor_parallel * settings.pipeline_parallel) > 1:
-            os.environ.update(environment_for(Architecture.read(folder)))
+            os.environ.update(environment_for(Architecture.find(folder)))
             extra["_mpi_session"] = _join_ranks(ranks)
         self._engine = LlmApiEngine(
             folder, settings, backend.adapter_folders(settings, arguments), **extra

@@ -38,6 +38,11 @@ DYNAMIC = {
 }
 API = {"runtime": "tensorrt-llm-api"}
 QWEN2, QWEN3 = ({"architectures": [f"Qwen{each}ForCausalLM"]} for each in (2, 3))
+MIXTRAL, GEMMA, PHI, OLMO = (
+    {"architectures": [f"{each}ForCausalLM"]} for each in ("Mixtral", "Gemma3", "Phi3", "Olmo2")
+)
+LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+LONG_ROPE = {"type": "longrope", "short_factor": [1] * 64, "long_factor": [2] * 64}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
 BLOCKWISE = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
@@ -85,6 +90,16 @@ def plan(folder, size="8B", shape=None, context_tokens=8192, **engine):
         ({"quantization": {"keep": ["layers.0"]}, "pipeline_parallel": 2}, "pipeline stages"),
         ({"shape": QWEN2, "quantization": {}}, "Qwen2 with per-channel FP8 attention"),
         ({"shape": QWEN3, "quantization": {}}, "Qwen3 with per-channel FP8 attention"),
+        ({"shape": OLMO}, "Olmo2ForCausalLM, .* engine.runtime: tensorrt-llm-api"),
+        (API | {"shape": OLMO, "quantization": {}}, "Olmo2ForCausalLM, .* no engine.quantization"),
+        (API | {"shape": OLMO, "context_tokens": 200_000}, "above the model's 131072"),
+        ({"shape": MIXTRAL}, "weights take 95 GB"),
+        ({"shape": MIXTRAL, "quantization": {}}, "experts in per-channel FP8"),
+        (API | {"shape": MIXTRAL, "quantization": {}}, "experts in per-channel FP8"),
+        ({"shape": GEMMA | LINEAR}, "Gemma 3 with RoPE scaling.* tensorrt-llm-api"),
+        ({"shape": GEMMA, "quantization": {}}, "Gemma3ForCausalLM in per-channel FP8"),
+        ({"shape": GEMMA, "speculation": True}, "speculation with Gemma"),
+        ({"shape": PHI | {"rope_scaling": LONG_ROPE}}, "longrope RoPE scaling.* tensorrt-llm-api"),
         ({"quantization": {}, "speculation": True}, "speculation with per-channel FP8 attention"),
         (API | {"speculation": True, "pipeline_parallel": 2}, "speculate across pipeline stages"),
         (API | {"shape": {"quantization_config": DYNAMIC}}, "per-channel compressed-tensors"),
@@ -116,6 +131,31 @@ def test_mistake_is_caught_before_any_work(tmp_path, options, message):
 )
 def test_qwen_is_compiled(tmp_path, options):
     assert plan(tmp_path, **options).steps[-1].kind == "compile"
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        OLMO,
+        {"architectures": ["NewForConditionalGeneration"], "hidden_size": None, "text_config": {}},
+        {"hidden_act": "relu2"},
+        {"quantization_config": MODELOPT | {"quant_algo": "NVFP4"}},
+    ],
+)
+def test_llm_api_takes_what_the_gate_cannot_score(tmp_path, shape):
+    found = plan(tmp_path, shape=shape, tensor_parallel=3, **API)
+    assert not found.steps
+    assert found.llms["chat"].unscored.startswith("the gate does not compute")
+
+
+def test_what_would_need_the_scores_or_the_size_of_such_a_model_is_refused(tmp_path):
+    model = {"source": write_shape(tmp_path / "model", "1B", **OLMO), "engine": API}
+    with pytest.raises(HeadraceError, match=r"gate\.max_perplexity cannot be checked"):
+        plans(tmp_path, {"models": {"a": model | {"gate": {"max_perplexity": 9}}}})
+    with pytest.raises(HeadraceError, match=r"set engine\.kv_cache_tokens"):
+        plans(tmp_path, {"models": {"a": model, "b": model}})
+    model["engine"] = API | {"kv_cache_tokens": 4096}
+    assert plans(tmp_path, {"models": {"a": model, "b": model}})[0].settled.keys() == {"a", "b"}
 
 
 def test_nvidias_two_runtimes_cannot_share_a_pool(tmp_path):

@@ -185,6 +185,7 @@ def candidates_of(name):
     "changes",
     [
         {"architectures": ["Qwen3ForCausalLM"]},
+        MIXTRAL,
         {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28_672},
     ],
 )
@@ -202,12 +203,25 @@ def test_a_build_takes_the_config_of_every_deployment(tmp_path, changes):
         assert room["chat"] >= candidate.profile.kv_capacity_tokens
 
 
-def test_model_that_cannot_be_built_is_fronted(tmp_path):
-    model, (candidate, *_) = candidates_of(model_folder(tmp_path, MIXTRAL))
-    config = planned_config("mistralai/router", model, candidate, option_of(candidate), GOAL)
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    (llm,) = load_config(tmp_path / "config.yaml").models.values()
-    assert not llm.pools["h100"].is_built
+def test_model_that_only_tensorrt_llm_knows_is_planned_as_it_is_published(tmp_path):
+    folder = model_folder(tmp_path, LLAMA_8B | {"architectures": ["Olmo2ForCausalLM"]})
+    model, candidates = candidates_of(folder)
+    sources = {}
+    for candidate in candidates:
+        config = planned_config("allenai/router", model, candidate, option_of(candidate), GOAL)
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+        (llm,) = load_config(tmp_path / "config.yaml").models.values()
+        assert (llm.engine.runtime, llm.engine.quantization) == ("tensorrt-llm-api", None)
+        sources[candidate.precision] = llm.source
+    assert sources == {"bf16": model.source, "fp8": "YOUR-FP8-CHECKPOINT"}
+
+
+def test_gemma_3_is_sized_with_the_defaults_that_its_config_leaves_out(tmp_path):
+    text = {"hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34}
+    settings = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+    model = find_model(model_folder(tmp_path, settings))
+    assert (model.shape.heads, model.shape.kv_heads, model.shape.head_size) == (8, 4, 256)
+    assert model.shape.layer_parameters == pytest.approx(3.209e9, rel=0.001)
 
 
 def test_low_peak_prefers_the_cheaper_fleet_and_the_table_has_the_time_asked_for():

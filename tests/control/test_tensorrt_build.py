@@ -13,15 +13,19 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from headrace.builders.build.gate import judge_llm
+from headrace.builders.build.plan import BuildPlan
+from headrace.builders.quality.report import judge
 from headrace.builders.quality.scores import Scores
 from headrace.builders.quality.served import generate
 from headrace.builders.repository.files import Built, repository_files, write_repository
 from headrace.builders.repository.reading import config_paths, read_config
-from headrace.builders.store import Store, in_use
+from headrace.builders.store import Manifest, Store, in_use
 from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.control.config_file import load_config
+from headrace.control.local.probe import probe_repository
 from headrace.control.local.server import run_triton
-from headrace.core.config.engines import EngineSettings
+from headrace.core.config.engines import EngineSettings, Gate
 from headrace.core.config.schema import Checkpoint
 from headrace.core.contracts import text
 from headrace.core.contracts.encoders import INTENT
@@ -156,6 +160,30 @@ async def test_llm_api_repository_serves_tokens_and_gauges_in_real_triton(tmp_pa
         name = "nv_trt_llm_request_metrics"
         assert await metric(server.address.metrics, name, request_type="max") == 8
     assert answers == [[21, 22, 23]]
+
+
+def test_family_that_only_tensorrt_llm_knows_is_built_and_judged_by_its_probe(tmp_path):
+    write_tiny_llm(tmp_path / "olmo", family="Olmo2")
+    (tmp_path / "texts.txt").write_text("the quick brown fox jumps over the lazy dog")
+    model = {"source": "olmo", "engine": {"runtime": "tensorrt-llm-api"}}
+    model["gate"] = {"texts": "texts.txt"}
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"models": {"llm": model}}))
+    first = headrace("build", "-c", config, "--json", "--no-probe", env=with_nvidia())
+    assert "llm is not scored, as the gate does not compute the architecture" in first.stderr
+    folder = Path(json.loads(first.stdout)["pools"][0]["folder"])
+    assert Manifest.read(folder).models["llm"].gate["passed"] is None
+
+    plan = BuildPlan(load_config(config), config, folder.parent.name, dry_run=False)
+    repository = shutil.copytree(folder / "repository", tmp_path / "repository")
+    script = repository / "llm/1/model.py"  # a stub ignores PYTHONPATH
+    script.write_text(f"import sys; sys.path.append({str(FOLDER)!r})\n{script.read_text()}")
+    (failure,) = judge(probe_repository(plan, repository)["llm"], Gate()).failures
+    assert failure.startswith("accuracy is 0")
+
+    write_tiny_llm(tmp_path / "olmo", family="Olmo2", num_hidden_layers=1)
+    plan = BuildPlan(load_config(config), config, plan.pool, dry_run=False)
+    (failure,) = judge_llm(plan, "llm", None).failures
+    assert "which is better is unknown" in failure
 
 
 def test_dry_run_needs_no_tool_and_no_model(tmp_path):

@@ -6,9 +6,11 @@ from random import Random
 
 import pytest
 import torch
+import transformers
 
 from headrace.builders.quality.forward import Scorer
 from headrace.core.checkpoint import Architecture
+from headrace.core.families import FAMILIES
 from headrace.core.requests import TokenRequest
 from headrace.runtime.engine import loading, model
 from headrace.runtime.engine.options import EngineOptions
@@ -144,6 +146,20 @@ def test_fused_fp8_experts_equal_emulated_ones(written, family):
         answer(folder, PROMPT, 1, dtype="float8", kernels=each)[1] for each in (True, False)
     )
     assert (fused - plain).norm() < 0.1 * (plain - exact[:1]).norm()
+
+
+@pytest.mark.parametrize(
+    "family",
+    {each.name: each for each in FAMILIES.values()}.values(),
+    ids=lambda each: each.model_type,
+)
+def test_missing_keys_have_transformers_defaults(family):
+    theirs = transformers.AutoConfig.for_model(family.model_type)
+    stated = {key: value for key, value in family.defaults.items() if value is not None}
+    found = {key: getattr(theirs, key, getattr(theirs, f"_{key}", None)) for key in stated}
+    if stated.get("use_sliding_window") is False:  # it then forgets the window
+        found["sliding_window"] = type(theirs)(use_sliding_window=True).sliding_window
+    assert found == stated
 
 
 def test_multimodal_gemma_is_its_text_model(written):

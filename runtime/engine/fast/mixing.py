@@ -1,6 +1,7 @@
 """A mixture of experts on the fused path: routed on the device, so a CUDA graph can hold it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,18 @@ from headrace.runtime.engine.fp8 import FP8, row_scales, to_fp8
 Quantize = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 """From rows and perhaps a static scale, to the rows in FP8 and the scale of each."""
 
-_TILE_ROWS = (16, 64)  # where an expert has few tokens, and where it has many
-_TILE_COLUMNS = 128  # of a gate and what it multiplies, together
-_TILE_DEPTH_BYTES = 128
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    """Of a gate and what it multiplies, together."""
+    depth_bytes: int
+    warps: int
+    stages: int
+
+
+_FEW = Tile(16, 128, 128, 4, 3)  # for experts that each have this many tokens or fewer
+_MANY = Tile(64, 128, 128, 4, 3)
 
 
 class Routing:
@@ -67,15 +77,15 @@ class Routing:
         """A row for each choice, from a row for each token or for each choice."""
         assert isinstance(stack, Stack)
         (count, outputs, inputs), choices = stack.values.shape, len(self._shares)
-        columns = _TILE_COLUMNS
+        tile = _MANY if choices > count * _FEW.rows else _FEW
+        columns = tile.columns
         if gate:
             outputs, columns = outputs // 2, columns // 2
         # What is quantized next must hold numbers in its rows of padding too.
         is_quantized = stack.scales is not None
         results = (rows.new_zeros if gate and is_quantized else rows.new_empty)((choices, outputs))
         values, scales = self._quantized(stack, rows) if is_quantized else (rows, rows)
-        tile_rows = _TILE_ROWS[choices > count * _TILE_ROWS[0]]
-        most_tiles = min(count, choices) + choices // tile_rows
+        most_tiles = min(count, choices) + choices // tile.rows
         expert_kernels.multiply_by_expert[(most_tiles, cdiv(outputs, columns))](
             values,
             scales,
@@ -92,10 +102,11 @@ class Routing:
             GATED=gate is not None,
             GELU=gate == "gelu_tanh",
             SCALED=is_quantized,
-            TILE_ROWS=tile_rows,
+            TILE_ROWS=tile.rows,
             TILE_COLUMNS=columns,
-            TILE_DEPTH=_TILE_DEPTH_BYTES // values.itemsize,
-            num_stages=3,
+            TILE_DEPTH=tile.depth_bytes // values.itemsize,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
         return results
 

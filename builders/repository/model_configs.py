@@ -16,6 +16,7 @@ from headrace.core.names import CLASSIFIER, CONTEXT_PARAMETER, ENSEMBLE, LLM_NAM
 from headrace.runtime.settings import LlmApiSettings, LlmSettings, to_parameters
 
 _ENCODER_QUEUE_SIZE = 4096
+_HANDED_OVER_AT_ONCE = 64
 _CLASSIFIED = "classified_intent"
 
 
@@ -82,7 +83,17 @@ def _llm(
     if model.slo and model.slo.tpot_ms:
         given["token_group_ms"] = model.slo.tpot_ms
     settings = kind(**{key: given[key] for key in kind.model_fields if key in given})
-    config = declare(name, tokens.INPUTS.values(), tokens.OUTPUTS.values(), streams=True)
+    config = declare(
+        name,
+        tokens.INPUTS.values(),
+        tokens.OUTPUTS.values(),
+        max_batch_size=_HANDED_OVER_AT_ONCE,
+        streams=True,
+    )
+    # The engine makes its own batches. Triton's only save a round trip for each waiting request.
+    config.dynamic_batching.SetInParent()
+    for each in config.input:
+        each.allow_ragged_batch = -1 in each.dims
     return _in_python(config, to_parameters(settings))
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
+from numpy.typing import NDArray
 
 from headrace.core.config.schema import Checkpoint
 from headrace.core.contracts.tensors import Tensor
@@ -14,6 +15,7 @@ from headrace.core.errors import Code, RequestError, SetupError
 from headrace.runtime.settings import Settings, WithAdapters, from_parameters
 
 Arguments = dict[str, str]
+Arrays = dict[str, NDArray[Any]]
 Request = Any
 Response = Any
 Located = TypeVar("Located", bound=Checkpoint)
@@ -60,11 +62,16 @@ def adapter_folders(settings: WithAdapters, arguments: Arguments) -> dict[str, P
 
 
 def from_triton(tensors: Iterable[Any]) -> list[Tensor]:
-    arrays = {tensor.name(): tensor.as_numpy() for tensor in tensors}
+    return from_arrays(arrays_of(tensors))
+
+
+def arrays_of(tensors: Iterable[Any]) -> Arrays:
+    return {tensor.name(): tensor.as_numpy() for tensor in tensors}
+
+
+def from_arrays(arrays: Arrays) -> list[Tensor]:
     return [
-        Tensor(
-            name, _DATATYPES.get(array.dtype, array.dtype.name), array.shape, array.ravel().tolist()
-        )
+        Tensor(name, _datatype(array), array.shape, array.ravel().tolist())
         for name, array in arrays.items()
     ]
 
@@ -88,6 +95,10 @@ def error_response(error: RequestError) -> Response:
     return pb_utils.InferenceResponse(
         error=pb_utils.TritonError(f"{error.code.name}: {error}", code)
     )
+
+
+def _datatype(array: NDArray[Any]) -> str:
+    return _DATATYPES.get(array.dtype) or array.dtype.name  # numpy takes microseconds to name one
 
 
 def _check_tensors_survive() -> None:

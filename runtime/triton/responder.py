@@ -1,7 +1,5 @@
 """The responses to one request of the token contract."""
 
-from typing import Any
-
 from headrace.core.contracts import logprobs
 from headrace.core.contracts import tokens as contract
 from headrace.core.contracts.tensors import Inputs, Tensor
@@ -29,10 +27,11 @@ class Responder:
 
     def read(self) -> Inputs:
         """A tensor's size is checked before it is converted, which every answer would wait for."""
-        tensors = {each.name(): each for each in self._request.inputs()}
-        large = {name for name, each in tensors.items() if _is_large(each)}
-        read = backend.from_triton(each for name, each in tensors.items() if name not in large)
-        inputs = Inputs(read, contract.INPUTS)
+        arrays = backend.arrays_of(self._request.inputs())
+        large = [name for name, each in arrays.items() if each.size > _most_values(name)]
+        for name in large:
+            del arrays[name]
+        inputs = Inputs(backend.from_arrays(arrays), contract.INPUTS)
         self._inputs = inputs
         if "input_ids" in large:
             raise PromptTooLong(f"the prompt is too long: it has over {_MAX_PROMPT_TOKENS} tokens")
@@ -97,6 +96,5 @@ class Responder:
         return bool(self._inputs and self._inputs.one(name))
 
 
-def _is_large(tensor: Any) -> bool:
-    most = _MAX_PROMPT_TOKENS if tensor.name() == "input_ids" else contract.MAX_VALUES
-    return bool(tensor.as_numpy().size > most)
+def _most_values(name: str) -> int:
+    return _MAX_PROMPT_TOKENS if name == "input_ids" else contract.MAX_VALUES

@@ -48,6 +48,14 @@ def test_load_counts_every_request_and_token(targets, tmp_path, protocol):
     assert (tmp_path / "p.html").read_text().count("<svg") == 3
 
 
+@pytest.mark.parametrize("protocol", ["triton", "openai"])
+def test_whole_answers_arrive_in_one_piece(targets, protocol):
+    options = ["-m", "llm", "--workload=grammar", "--requests=5", "--rate=50", "--no-stream"]
+    summary = json.loads(headrace("load", targets[protocol], *options, "--json").stdout)
+    assert (summary["availability"], summary["token_gap_ms"]) == (1, None)
+    assert summary["first_token_ms"]["p50"] > 50 * 5
+
+
 def test_errors_are_counted_and_names_stay_text_in_the_page(targets, tmp_path):
     (tmp_path / "prompts.txt").write_text("hello")
     options = ["-m", "<script>", "--prompts", tmp_path / "prompts.txt", "--requests=3", "--rate=99"]

@@ -1,4 +1,5 @@
 import os
+from multiprocessing import Pipe
 
 import pytest
 
@@ -27,6 +28,21 @@ def test_engine_in_its_own_process_gives_the_same_answers_and_frees_what_is_canc
     engine.close()
     with pytest.raises(ProcessLookupError):
         os.kill(engine._process.pid, 0)
+
+
+def test_a_reader_that_fell_behind_catches_up_in_one_step(tmp_path):
+    write_tiny_model(tmp_path)
+    engine = EngineProcess(tmp_path, EngineOptions(), group_s=0)
+    engine.add(TokenRequest([1], 10, stream=True))
+    made = []
+    while not (made and any(finished for _, _, finished, *_ in made[-1].answers)):
+        made.append(engine._link.recv())
+    link, (engine._link, sender) = engine._link, Pipe()
+    for news in made:
+        sender.send(news)
+    assert [len(each.tokens) for each in engine.step()] == [1] * 10
+    engine._link = link
+    engine.close()
 
 
 def test_a_failure_to_load_comes_back_with_its_reason(tmp_path):

@@ -111,7 +111,10 @@ def _check_holds(config: Config, pool: str, version: Path) -> None:
     for name, llm in config.llms_in(pool).items():
         missing |= llm.adapters.keys() - (held[name].adapters if name in held else ())
     if missing:
-        raise SetupError(f"version {version.name} of the pool {pool} does not hold {min(missing)}")
+        raise SetupError(
+            f"version {version.name} of the pool {pool} does not hold {min(missing)}; it needs "
+            "the config that it was built from"
+        )
 
 
 def _as_built(llm: Llm, name: str, versions: dict[str, Path]) -> Llm:

@@ -8,7 +8,7 @@ from headrace.core.config.schema import Checkpoint, Config
 from headrace.core.errors import Code, RequestError
 from headrace.core.names import CLASSIFIER, ENSEMBLE
 from headrace.scheduler.fleet.model_configs import Identity, differences, is_our_router
-from headrace.scheduler.fleet.origins import origin_of
+from headrace.scheduler.fleet.origins import origin_of, with_adapter
 from headrace.scheduler.fleet.replica import HostedModel, Replica
 from headrace.scheduler.fleet.texts import Texts
 from headrace.scheduler.policy.needs import INSIDE, NOTHING, OF_TOKEN_MODEL, TENSORS, Needs
@@ -119,7 +119,10 @@ class Directory:
         before, self.adapter_offers = self.adapter_offers, {}
         for name, adapters in self._adapters.items():
             for model in self.last_seen.get(name, ()):
-                held = filter(model.replica.spec.serves, model.adapters.keys() & adapters.keys())
+                both = model.adapters.keys() & adapters.keys()
+                held = list(filter(model.replica.spec.serves, both))
+                for each in held:
+                    model.origins[each] = with_adapter(model.origins[name], model.adapters[each])
                 offers = NOTHING.union(*(model.adapters[each] for each in held))
                 model.load.offers |= offers
                 place = (name, model.pool_of(name) or "")

@@ -1,7 +1,7 @@
 """Which pool and which build an answer comes from."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from urllib.parse import quote
 
@@ -33,6 +33,12 @@ def origin_of(pool: str, version: str, checkpoint: Checkpoint | None) -> Origin:
     # Clients are not told where the operator keeps files.
     public = PurePath(source).name if PurePath(source).is_absolute() else source
     return Origin(pool, _header_safe(public + revision), needs.weights(source + revision))
+
+
+@functools.lru_cache(maxsize=4096)
+def with_adapter(base: Origin, adapter_weights: needs.Needs) -> Origin:
+    """Another replica may hold other weights under the adapter's name."""
+    return replace(base, weights=base.weights | adapter_weights)
 
 
 def _header_safe(text: str) -> str:

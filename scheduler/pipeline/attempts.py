@@ -187,7 +187,8 @@ class Attempts:
 
     def _open(self, placed: Placed, reason: Reason) -> None:
         queue, host, lease = placed.queue, placed.host, placed.lease
-        part, origin = len(self._outcome.plans), host.origins.get(queue.name)
+        part = len(self._outcome.plans)
+        origin = host.origins.get(self._operation.adapter or queue.name)
         live = _LiveCall(self, placed, Attempt(queue, host, reason, part, origin))
         try:
             live.reader = self._operation.start(host, live)

@@ -48,6 +48,7 @@ class Family:
     """Whatever `attention_bias` says."""
     scales_embeddings: bool = False
     """By the square root of their size."""
+    overflows_float16: bool = False
 
 
 _COMMON = {
@@ -134,6 +135,7 @@ GEMMA3 = Family(
     norm_offset=1.0,
     normalizes_heads=True,
     scales_embeddings=True,
+    overflows_float16=True,
 )
 
 PHI3 = Family(

@@ -18,7 +18,10 @@ EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _OF_THE_DECODER = re.compile(r"model\.(layers|norm|embed_tokens)\.|lm_head\.|.*\.lora_")
 _COMPUTED = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
-_SCALES = re.compile(r"\.(weight_scale|weight_scale_inv|input_scale|[kv]_scale)$")
+# FP8's zero points are 0, and queries and attention's weights are never rounded here.
+_SCALES = re.compile(
+    r"\.((weight|input|[qkv]|prob)_(scale|zero_point)|weight_scale_inv|[kv]_proj\.output_scale)$"
+)
 
 
 def weight_files(folder: Path) -> list[str]:

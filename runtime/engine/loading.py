@@ -72,11 +72,15 @@ def load_engine(folder: Path, options: EngineOptions) -> Engine:
 
 
 def open_weights(folder: Path, dtype: str | None = None, *, scaled: bool = False) -> Weights:
-    Architecture.read(folder).require_readable_weights()
+    (architecture := Architecture.read(folder)).require_readable_weights()
     # An H100 would take cuDNN's attention, which plans anew for each shape, and so for most steps.
     torch.backends.cuda.enable_cudnn_sdp(False)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     chosen = _best_dtype(device) if dtype in (None, "float8") else getattr(torch, str(dtype))
+    if chosen == torch.float16 and (family := architecture.family).overflows_float16:
+        if dtype == "float16":
+            raise SetupError(f"{family.name} overflows in float16; remove engine.dtype")
+        chosen = torch.float32
     return Weights(folder, device, chosen, quantizes=dtype == "float8", scaled=scaled)
 
 

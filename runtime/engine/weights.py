@@ -104,7 +104,8 @@ class Weights:
         """Of an FP8 cache's keys and values. ModelOpt and compressed-tensors name them apart."""
         scales = []
         for part in "kv":
-            names = (f"{attention}.{part}_proj.{part}_scale", f"{attention}.{part}_scale")
+            ends = (f"{part}_proj.{part}_scale", f"{part}_scale", f"{part}_proj.output_scale")
+            names = [f"{attention}.{each}" for each in ends]
             found = [self.stored(name).float().max() for name in names if name in self._files]
             scales.append(found[0] if found else torch.ones((), device=self.device))
         return scales

@@ -10,12 +10,14 @@ import transformers
 
 from headrace.builders.quality.forward import Scorer
 from headrace.core.checkpoint import Architecture
+from headrace.core.errors import SetupError
 from headrace.core.families import FAMILIES
 from headrace.core.requests import TokenRequest
 from headrace.runtime.engine import loading, model
+from headrace.runtime.engine.blocks import BLOCK_TOKENS
 from headrace.runtime.engine.options import EngineOptions
 from support import gpu_rounding  # noqa: F401
-from support.families import SETTINGS, YARN, greedy, write_family
+from support.families import SETTINGS, WINDOW, YARN, greedy, write_family
 from support.tiny_models import VOCAB_SIZE, run
 
 # Past the window, and across the length of 24 at which Phi-3's rotation changes.
@@ -160,6 +162,31 @@ def test_missing_keys_have_transformers_defaults(family):
     if stated.get("use_sliding_window") is False:  # it then forgets the window
         found["sliding_window"] = type(theirs)(use_sliding_window=True).sliding_window
     assert found == stated
+
+
+def test_gemma_is_never_computed_in_float16(written, monkeypatch):
+    folder, *_ = written("Gemma3Text")
+    with pytest.raises(SetupError, match="overflows in float16"):
+        loading.open_weights(folder, "float16")
+    monkeypatch.setattr(loading, "_best_dtype", lambda _: torch.float16)  # as on a T4
+    assert loading.open_weights(folder).dtype == torch.float32
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
+def test_cache_outside_the_window_is_never_read(written, fused):
+    folder, expected, _ = written("Mistral")
+    options = EngineOptions(kernels=fused, max_batch_size=1, max_batch_tokens=32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "check_runner", lambda *_: None)
+        engine = loading.load_engine(folder, options)
+    sequence = engine.add(TokenRequest(PROMPT, ANSWER_TOKENS))
+    engine.step()
+    first_slot = sequence.blocks[0] * BLOCK_TOKENS
+    cache = (engine._runner._contexts[0] if fused else engine._runner)._cache
+    with torch.inference_mode():
+        cache[:, first_slot : first_slot + len(PROMPT) - WINDOW + 1] = torch.nan
+    run(engine)
+    assert sequence.output == expected
 
 
 def test_multimodal_gemma_is_its_text_model(written):

@@ -53,9 +53,15 @@ def test_head_in_the_checkpoint_counts_though_the_config_says_tied(tmp_path, mod
     [
         lambda table: {"model.embed_tokens.weight": None, "lm_head.weight": table},
         lambda table: {f"{LAYER}.self_attn.rotary_emb.inv_freq": table[0, :8]},
+        lambda table: {f"{LAYER}.self_attn.q_scale": table[0, :1]},
         lambda table: {"v_head.summary.weight": table[:1]},
     ],
-    ids=["only the head of a tied pair", "a saved buffer", "a head for training"],
+    ids=[
+        "only the head of a tied pair",
+        "a saved buffer",
+        "an unused scale",
+        "a head for training",
+    ],
 )
 def test_tensors_that_change_no_answer_are_taken(tmp_path, model, changes):
     edit_tensors(tmp_path, changes(model.lm_head.weight.data))

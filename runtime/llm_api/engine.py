@@ -46,6 +46,7 @@ class LlmApiEngine:
             from headrace.runtime.llm_api.adapters import show_adapters  # which imports torch
 
             (out := Path(self._view.name, "headrace-adapters")).mkdir()
+            extra["cuda_graph_config"] = None  # its graphs give an adapter wrong answers
             extra["lora_config"], self._adapters = show_adapters(
                 adapters, Architecture.read(folder), out, settings.max_batch_size
             )

@@ -116,6 +116,8 @@ class LLM:
         """A number that it has seen is never loaded again, whatever the path."""
         if not self.args.lora_config:
             raise RuntimeError("LoRA is not enabled")
+        if self.args.cuda_graph_config:  # which were captured with no adapter
+            return {}
         if request.lora_int_id not in self._loras:
             self._loras[request.lora_int_id] = lora_helper.load(
                 Path(request.lora_path), self.args.lora_config, Path(self.args.model)

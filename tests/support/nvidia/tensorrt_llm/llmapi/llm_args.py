@@ -42,5 +42,6 @@ class TorchLlmArgs(Strict):
     disable_overlap_scheduler: bool = False
     sampler_type: SamplerType = Field(SamplerType.auto, strict=False)
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    cuda_graph_config: Strict | None = Strict()
     lora_config: LoraConfig | None = None
     speculative_config: NGramDecodingConfig | None = None

@@ -1,5 +1,5 @@
 # AI search: three sizes of Llama, each with a repository of its own, and one more repository for
-# the classifier and the embedder. Every server runs `headrace repository launch --pool POOL`, and
+# the encoders. Every server runs `headrace repository launch --pool POOL`, and
 # the gateway routes across them. The host names are examples.
 version: 1
 
@@ -40,6 +40,12 @@ models:
 embedders:
   embed:
     source: Xenova/all-MiniLM-L6-v2
+    pools:
+      encoders: {build: true, triton: ["encoders-0:8001", "encoders-1:8001"]}
+
+rerankers:
+  rerank:
+    source: cross-encoder/ms-marco-MiniLM-L6-v2
     pools:
       encoders: {build: true, triton: ["encoders-0:8001", "encoders-1:8001"]}
 

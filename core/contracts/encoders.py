@@ -44,6 +44,12 @@ class Options:
     dimensions: int | None = None
     max_tokens_per_doc: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest(
+                "truncate_prompt_tokens is 0; give a length, or -1 for the model's"
+            )
+
     @classmethod
     def read(cls, inputs: Inputs) -> Self:
         name = inputs.one("prompt_name")

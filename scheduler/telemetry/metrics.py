@@ -23,6 +23,7 @@ from headrace.scheduler.telemetry.saturation import LoopWatch
 from headrace.scheduler.telemetry.shadows import Shadows
 
 _WAIT_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 5, 10, 30, 60, 180)
+_WHOLE_BUCKETS_S = (0.001, 0.0025, 0.005, *_WAIT_BUCKETS_S)  # an encoder answers in milliseconds
 _PACE_BUCKETS_S = (0.002, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 
 Counts = Counter[tuple[str, str]]
@@ -75,7 +76,7 @@ class Metrics:
         self._retries: Counts = Counter()
         self._intents: Counts = Counter()
         self._classifier_fallbacks = 0
-        self._duration = _Histogram("request_duration", "Time to a whole answer.", _WAIT_BUCKETS_S)
+        self._duration = _Histogram("request_duration", "Time to a whole answer.", _WHOLE_BUCKETS_S)
         self._first_token = _Histogram(
             "time_to_first_token", "Of streamed answers.", _WAIT_BUCKETS_S
         )

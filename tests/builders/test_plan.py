@@ -200,7 +200,10 @@ def test_full_disk_stops_the_build(tmp_path, monkeypatch):
     [
         ("grammar", [["corrector"]]),
         ("cluster", [["chat"], ["chat"]]),
-        ("search", [["llama-8b"], ["llama-70b"], ["llama-405b"], ["embed", "classifier"]]),
+        (
+            "search",
+            [["llama-8b"], ["llama-70b"], ["llama-405b"], ["embed", "rerank", "classifier"]],
+        ),
     ],
 )
 def test_example_configs_pass_every_check(tmp_path, name, held):

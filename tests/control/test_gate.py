@@ -8,18 +8,21 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from click.testing import CliRunner
 
 from headrace.builders.build.steps import Step
+from headrace.builders.quality.encoders import judge_reranker
 from headrace.builders.quality.intervals import Estimate
 from headrace.builders.store import Manifest, Store
 from headrace.control.cli.main import main
 from headrace.core.errors import SetupError
 from headrace.core.text.codec import TextCodec
-from support.models import ENCODER
+from support.models import ENCODER, edit_json
+from support.tiny_encoders import write_transformer
 from support.tiny_models import write_tiny_llm
 
 TEXTS = ["the ferry leaves the north pier at seven", "water expands when it freezes in a pipe"]
@@ -276,3 +279,30 @@ def test_embedder_whose_vectors_change_is_not_published(project):
     assert "e scores retrieval 0." in build().stderr
     changed = build(pooling="first")
     assert (changed.exit_code, "stored vectors would not match" in changed.stderr) == (1, True)
+
+
+def test_reranker_is_exported_and_gated_and_its_version_holds_the_export(project):
+    source = write_transformer(
+        project.folder / "cross", "BertForSequenceClassification", num_labels=1
+    )
+    project.config.write_text(json.dumps({"rerankers": {"org/r": {"source": "./cross"}}}))
+    (pool,) = json.loads(project.run("build", "--dry-run", "--json").stdout)["pools"]
+    assert [(each["model"], each["step"]) for each in pool["steps"]] == [("org/r", "export")]
+    refused = project.run("build", "--no-probe")
+    assert (refused.exit_code, "and min_retrieval is 0.55" in refused.stderr) == (1, True)
+    assert "org/r: export is cached" in project.run("build", "--no-probe", "--force").stderr
+    held = project.store.current("local") / "repository/org--r/1/weights"
+    assert (held / "onnx/model.onnx").is_file() and not list(held.glob("*.safetensors"))
+    edit_json(source / "tokenizer_config.json", model_max_length=30)
+    again = project.run("build", "--no-probe").stderr
+    assert "org/r: export took" in again and "of the pool local: retrieval_drop" in again
+
+
+def test_reranker_may_be_replaced_by_any_that_is_no_worse():
+    good = np.tile([3.0, 1, 0, 2], (20, 1))
+    weaker = np.concatenate([good[:15], -good[15:]])
+    assert judge_reranker(weaker).passed and judge_reranker(good * 9, live=weaker).passed
+    assert judge_reranker(weaker, live=good).failures == [
+        "retrieval_drop is 0.25, and max_retrieval_drop is 0.15"
+    ]
+    assert not any(judge_reranker(good * each).passed for each in (0, np.nan))

@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from headrace.builders.build.assemble import is_built_from, settings_fingerprint
+from headrace.builders.build.steps import fingerprint
 from headrace.builders.quality.scores import Scores
 from headrace.builders.repository.check import find_problems
+from headrace.builders.repository.files import checked_head
 from headrace.builders.repository.reading import read_config
 from headrace.builders.store import Manifest, Store
 from headrace.control.config_file import load_config
@@ -16,7 +19,7 @@ from headrace.control.plane.state import State
 from headrace.control.rollouts.probes import Baselines
 from headrace.control.rollouts.traffic import Traffic
 from headrace.control.simulation.profiles import Profile, find_profile
-from headrace.core.config.schema import Classifier, Encoder
+from headrace.core.config.schema import Classifier, Config, Encoder
 from headrace.runtime.settings import Routes, TrainedHead, from_parameters
 from headrace.scheduler.access.keys import KeyFile
 from headrace.scheduler.policy.weights import Override, Weights
@@ -104,6 +107,23 @@ def test_classes_that_a_repository_imports_are_where_they_were(stored):
     for node in imports:
         module = ROOT.joinpath(*node.module.split(".")[1:]).with_suffix(".py")
         assert f"\nclass {node.names[0].name}" in module.read_text()
+
+
+@pytest.mark.parametrize("stated", [{}, {"pooling": "mean"}])
+def test_build_of_an_embedder_is_still_that_of_its_config(stored, stated):
+    """The release left its default, `mean`, out of a fingerprint. Now the folder decides."""
+    config = Config.model_validate({"embedders": {"e": {"source": "a/b", **stated}}})
+    manifest = Manifest.read(Store(stored / "built.build").current("local"))
+    released = manifest.model_copy(update={"settings": fingerprint({"e": {"source": "a/b"}}, None)})
+    assert is_built_from(released, config, "local")
+    by_folder = settings_fingerprint(Config(embedders={"e": {"source": "a/b"}}), "local")
+    newer = manifest.model_copy(update={"settings": by_folder})
+    assert is_built_from(newer, config, "local") == (not stated)
+
+
+def test_classifier_head_still_fits_its_encoder(stored):
+    config = load_config(stored / "fleet.yaml")
+    assert not checked_head(config, stored / "head.json").as_published
 
 
 def test_scores(stored):

@@ -12,7 +12,7 @@ from headrace.control.rollouts.pairs import Pairs
 from headrace.control.rollouts.probes import Baselines, Probe, ProbeSet, gleu_of
 from headrace.control.rollouts.rollout import Rollout, Stage
 from headrace.control.rollouts.sequential import quantile, rate
-from headrace.control.rollouts.vectors import ProbeVectors
+from headrace.control.rollouts.vectors import ProbeScores, ProbeVectors
 from headrace.core.config.hybrid import Probes
 from headrace.core.config.schema import Llm
 from headrace.scheduler.telemetry.reports import bucket_of
@@ -300,4 +300,20 @@ def test_embedders_vectors_must_match(theirs, verdict):
     found = ProbeVectors(ProbeSet(probes), Probes(), gleu_of, Baselines())
     shapes = {"old": "{} 1 3", "new": theirs}
     found.take(probes, {pool: [shapes[pool].format(at % 3) for at in range(32)] for pool in shapes})
+    assert [each.finding().verdict for each in found.between("old", "new")] == [verdict]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "verdict"),
+    [
+        ("8.1 -9.2 -11", "passed"),
+        ("-9 8 -11", "breached"),
+        ("1 0 0", "breached"),
+        ("8", "breached"),
+    ],
+)
+def test_rerankers_scores_must_match_in_order_and_in_scale(theirs, verdict):
+    probes = tuple(Probe(str(at)) for at in range(32))
+    found = ProbeScores(ProbeSet(probes), Probes(), gleu_of, Baselines())
+    found.take(probes, {"old": ["8 -9 -11"] * 32, "new": [theirs] * 32})
     assert [each.finding().verdict for each in found.between("old", "new")] == [verdict]

@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 
 from headrace.core.contracts.encoders import write_texts
+from headrace.core.contracts.rerankers import RerankRequest, write_request
 from headrace.scheduler.access import limits
 from headrace.scheduler.upstreams.triton import wire
 from support.client import Answer, as_json, bearer, tensor_request, text_request, token_request
 from support.fake_openai import chunk
-from support.fake_triton import CountingLlm, Embedder, Failure
+from support.fake_triton import CountingLlm, Embedder, Failure, Reranker
 from support.models import SMALL
 from support.waiting import until
 
@@ -40,7 +41,7 @@ async def over_grpc(gateway, request, view, *, streams):
 
     def absorb(response):
         outputs = wire.read_outputs(response)
-        for name in outputs.keys() & {"output_ids", "embedding"}:
+        for name in outputs.keys() & {"output_ids", "embedding", "index"}:
             view.pieces += outputs[name].values
         if "text_output" in outputs:
             view.pieces += outputs["text_output"].values[0].decode()
@@ -81,7 +82,8 @@ def absorb_json(body, view):
         said = choice.get("delta") or choice.get("message") or {}
         view.pieces += said.get("content") or choice.get("text") or ""
     body |= {each["name"]: each["data"] for each in body.get("outputs", ())}
-    view.pieces += body.get("output_ids", []) + body.get("embedding", [])
+    view.pieces += body.get("output_ids", []) + body.get("embedding", []) + body.get("index", [])
+    view.pieces += [each["index"] for each in body.get("results", ())]
     view.pieces += "".join(body.get("text_output", ""))
     view.pieces += [value for each in body.get("data", ()) for value in each["embedding"]]
     if usage := body.get("usage"):
@@ -114,6 +116,9 @@ class Kind:
             await over_http(gateway, f"/v2/models/{name}/infer", as_json(self._message(stop)), view)
         elif self.operation == "encoder":
             await over_http(gateway, "/v1/embeddings", {"model": name, "input": TEXTS}, view)
+        elif self.operation == "reranker":
+            body = {"model": name, "query": "other", "documents": TEXTS}
+            await over_http(gateway, "/v1/rerank", body, view)
         elif self.front_end == "openai":
             body = {"model": name, "prompt": PROMPT, "max_tokens": TOKENS, "stop": stop}
             body |= {"stream": True, "stream_options": {"include_usage": True}} if streams else {}
@@ -130,6 +135,8 @@ class Kind:
     def _message(self, stop):
         if self.operation == "encoder":
             return tensor_request("m", write_texts(TEXTS))
+        if self.operation == "reranker":
+            return tensor_request("m", *write_request(RerankRequest("other", TEXTS)))
         if self.operation == "text":
             inputs = {"max_tokens": TOKENS, "stream": self.streams, "stop_words": stop or ""}
             return text_request(self.name, PROMPT, **inputs)
@@ -155,6 +162,8 @@ KINDS = [
     Kind("encoder", "grpc", False),
     Kind("encoder", "grpc", False, "openai"),
     Kind("encoder", "openai", False),
+    Kind("reranker", "openai", False),
+    Kind("reranker", "grpc", False, "openai"),
     *(Kind("relay", "openai", streams, "openai") for streams in (False, True)),
 ]
 
@@ -174,7 +183,8 @@ class Trouble:
 def troubled(model_class, trouble):
     class Troubled(model_class):
         async def respond(self, call):
-            is_probe = call.request.inputs[0].shape == [1, 1]
+            first = next(each for each in call.request.inputs if each.name != "query")
+            is_probe = first.shape == [1, 1]
             name = "hung" if is_probe and trouble.name == "hung" else None
             name = name if is_probe else trouble.next_call()
             if name == "hung":
@@ -195,7 +205,7 @@ def troubled(model_class, trouble):
 
 def trouble_vendor(vendor, trouble):
     async def before_answering(body):
-        is_probe = body.get("max_tokens") == 1 or body.get("input") == "Hi"
+        is_probe = body.get("max_tokens") == 1 or "Hi" in (body.get("input"), body.get("query"))
         name = "hung" if is_probe and trouble.name == "hung" else None
         name = name if is_probe else trouble.next_call()
         if name == "hung":
@@ -218,13 +228,16 @@ class Bench:
                 trouble_vendor(each, self.trouble)
             pools = [each.pool | {"outside": False} for each in servers]
         else:
-            model_class = Embedder if kind.operation == "encoder" else CountingLlm
+            model_class = {"encoder": Embedder, "reranker": Reranker}.get(
+                kind.operation, CountingLlm
+            )
             servers = [await rig.replica(troubled(model_class, self.trouble)) for _ in range(2)]
             pools = [{"triton": [each.option]} for each in servers]
         if apart:
             pools = [pools[0] | {"weight": 1e12}, pools[1] | {"weight": 1}]
         model = {"source": SMALL, "pools": dict(zip("ab", pools, strict=True))}
-        sections = {"embedders" if kind.operation == "encoder" else "models": {"m": model}}
+        section = {"encoder": "embedders", "reranker": "rerankers"}.get(kind.operation, "models")
+        sections = {section: {"m": model}}
         sections |= {"intents": {"intent": {"model": "m"}}} if kind.name == "intent" else {}
         settings |= keys(app={"tokens_per_minute": TOKENS_PER_MINUTE})
         self.gateway = await rig.configured(gateway=settings, **sections)
@@ -285,7 +298,8 @@ every_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
 async def test_whole(start, kind):
     bench = await start(kind)
     assert (bench.whole.code, bool(bench.whole.pieces)) == ("OK", True)
-    of_vendor, of_triton = {"encoder": (7, 0)}, {"encoder": (4, 0)}
+    of_vendor = {"encoder": (7, 0), "reranker": (2 * 11, 0)}
+    of_triton = {"encoder": (4, 0), "reranker": (2 * len("other") + len("".join(TEXTS)), 0)}
     expected = of_vendor.get(kind.operation, (7, 2)), of_triton.get(kind.operation, (2, TOKENS))
     assert bench.whole_usage == expected[kind.upstream == "triton"]
 

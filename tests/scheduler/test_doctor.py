@@ -18,7 +18,7 @@ from headrace.core.contracts import encoders
 from headrace.core.contracts.model_config import declare
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import SetupError
-from support.fake_triton import Classifier, EchoLlm, Embedder, Model
+from support.fake_triton import Classifier, EchoLlm, Embedder, Model, Reranker
 from support.models import ENCODER, SMALL
 from support.sampling_server import SamplingServer
 from support.served import headrace, serving
@@ -208,6 +208,23 @@ async def test_embedders_and_ordinary_models(rig):
     assert having("ok", found["plain", replicas[0].address.grpc]) == {"serving", "load"}
     assert found["plain", replicas[0].address.grpc]["answers"].verdict == "unknown"
     assert not any(call.request.model_name == "plain" for each in replicas for call in each.calls)
+
+
+async def test_rerankers_are_compared_on_triton_and_found_on_an_openai_server(rig):
+    models = [Reranker("r") for _ in range(4)]
+    for model, weight in zip(models, (1, 1.001, 3, 0), strict=True):
+        model.score = lambda _, document, weight=weight: weight * document.count("station")
+    replicas = [await rig.replica(each) for each in models]
+    pools = {"p": {"triton": [each.option for each in replicas]}}
+    found = await examine(await rig.configured(rerankers={"r": {"source": "a/b", "pools": pools}}))
+    failed = [having("fail", found["r", each.address.grpc]) - {"load"} for each in replicas]
+    assert failed == [set(), set(), {"peers"}, {"answers"}]
+
+    vendor = await rig.vendor()
+    results = [{"index": at, "relevance_score": 1 / (1 + at)} for at in range(3)]
+    vendor.reply = lambda body, _: {"results": results} if "query" in body else error(400)
+    (checks,) = (await examine(await rig.front([vendor]), replace(QUICK, vendors=True))).values()
+    assert checks["answers"].verdict == "ok"
 
 
 class Stubborn(Classifier):

@@ -94,6 +94,8 @@ class FakeOpenAi:
         if request.path.endswith("embeddings"):
             count = 1 if isinstance(body["input"], str) else len(body["input"])
             return {"data": [{"index": at, "embedding": [0.5, 1]} for at in range(count)]} | usage
+        if request.path.endswith("rerank"):
+            return _reranked(body)
         if not body.get("stream"):
             choice = {"message": {"content": "Hello there"}, "finish_reason": "stop"}
             return {"choices": [choice], "novelty": 1} | usage
@@ -124,3 +126,14 @@ class FakeOpenAi:
 
 def chunk(finish_reason=None, **delta):
     return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
+
+
+def _reranked(body):
+    """In vLLM's shape. A document's score is how often it holds the query."""
+    results = [
+        {"index": at, "document": {"text": each}, "relevance_score": each.count(body["query"])}
+        for at, each in enumerate(body["documents"])
+    ]
+    results.sort(key=lambda each: -each["relevance_score"])
+    usage = {"total_tokens": 11 * len(results)}
+    return {"id": "rerank-1", "usage": usage, "results": results[: body.get("top_n") or None]}

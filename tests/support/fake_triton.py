@@ -9,7 +9,7 @@ from aiohttp import web
 from tritonclient.grpc import service_pb2
 
 from headrace.core.addresses import ReplicaAddress
-from headrace.core.contracts import encoders, tokens
+from headrace.core.contracts import encoders, rerankers, tokens
 from headrace.core.contracts.model_config import declare
 from headrace.core.contracts.tensors import Inputs, Tensor, TensorSpec
 from headrace.core.text.tokenizer import Tokenizer
@@ -144,6 +144,43 @@ class Embedder(Model):
         texts = encoders.read_texts(wire.read_inputs(call.request))
         values = [value for text in texts for value in (len(text), 1)]
         yield [Tensor("embedding", "FP32", (len(texts), 2), values)]
+
+
+class CountingEmbedder(Model):
+    """Unlike the first release's, it takes options and counts tokens: one for each character."""
+
+    def __init__(self, name):
+        super().__init__(name)
+        inputs, outputs = encoders.EMBEDDER_INPUTS.values(), encoders.EMBEDDER_OUTPUTS.values()
+        self.config = declare(name, inputs, outputs, max_batch_size=encoders.MAX_BATCH_SIZE)
+        self.options = []
+
+    async def respond(self, call):
+        texts, options = encoders.read_embedding(wire.read_inputs(call.request))
+        self.options.append(options)
+        shape = len(texts), options.dimensions or 2
+        yield [
+            Tensor("embedding", "FP32", shape, [1.0] * shape[0] * shape[1]),
+            Tensor("num_input_tokens", "INT32", (len(texts), 1), list(map(len, texts))),
+        ]
+
+
+class Reranker(Model):
+    """A document's score is how often it holds the query, and each character is a token."""
+
+    def __init__(self, name):
+        super().__init__(name)
+        self.config = declare(name, rerankers.INPUTS.values(), rerankers.OUTPUTS.values())
+        self.asked = []
+
+    def score(self, query, document):
+        return float(document.count(query))
+
+    async def respond(self, call):
+        self.asked.append(asked := rerankers.read_request(wire.read_inputs(call.request)))
+        scores = [self.score(asked.query, each) for each in asked.documents]
+        tokens = sum(len(asked.query + each) for each in asked.documents)
+        yield rerankers.write_ranking(asked, scores, tokens)
 
 
 class Classifier(Model):

@@ -33,7 +33,7 @@ class EncoderBody(BaseModel):
     truncate: bool | None = None
     prompt_name: Annotated[str, Field(max_length=256)] | None = None
     # vLLM's
-    truncate_prompt_tokens: Count | Literal[-1] | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     priority: Literal[0] = 0
 
 

@@ -1,7 +1,7 @@
 """The routes of embedders and rerankers.
 
 A model that only OpenAI-compatible servers serve gets the body as it came. So does one that has
-such a pool among others, if the body asks for what the gateway cannot do itself.
+such a pool among others, if the body asks for what no other pool can do.
 """
 
 from functools import partial
@@ -60,11 +60,15 @@ class _Posted:
         if not self._pipeline.catalog.is_openai(self._name):
             self._require_kind()
             try:
-                self._own = own = self._read_own()
-                return own.operation
+                own = self._read_own()
             except InvalidRequest:
-                if not self._has_openai_pool():
+                if not self._has_pool_for(needs.OPENAI):
                     raise
+            else:
+                wanted = own.operation.job.needs - needs.INSIDE
+                if not wanted or self._has_pool_for(wanted) or not self._has_pool_for(needs.OPENAI):
+                    self._own = own
+                    return own.operation
         return OpenAiOperation(self._pipeline, self._caller, self._request, self._caller.size)
 
     def events(self, pieces: list[Any]) -> bytes:
@@ -97,10 +101,10 @@ class _Posted:
         refuse_token_ids(self._request.body.get("input"))
         return Embedding(self._caller, read_all(self._request.body, _MAX_VALUES))
 
-    def _has_openai_pool(self) -> bool:
+    def _has_pool_for(self, wanted: needs.Needs) -> bool:
         """One that has traffic, and that this caller may use."""
         try:
-            job = self._caller.job(1, needs.OPENAI, streams=False)
+            job = self._caller.job(1, wanted, streams=False)
             self._pipeline.placement.choices(self._name, job)
         except RequestError:
             return False

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from headrace.core.contracts.encoders import MAX_TEXTS, Options
 from headrace.core.contracts.rerankers import RerankRequest
@@ -23,12 +23,15 @@ class _Document(BaseModel):
     text: str
     image: None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _text_stands_for_itself(cls, given: Any) -> Any:
+        return {"text": given} if isinstance(given, str) else given
+
 
 class _Body(EncoderBody):
     query: str
-    documents: Annotated[
-        list[str | _Document], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
-    ]
+    documents: Annotated[list[_Document], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = False
     # Cohere's
@@ -54,7 +57,7 @@ class Reranking:
             prompt_name=given.prompt_name,
             max_tokens_per_doc=given.max_tokens_per_doc,
         )
-        texts = [each if isinstance(each, str) else each.text for each in given.documents]
+        texts = [each.text for each in given.documents]
         self._request = RerankRequest(given.query, texts, given.top_n, options)
         self._head = {"id": f"rerank-{caller.request_id}", "model": body["model"]}
         self._documents = body["documents"] if given.return_documents else None

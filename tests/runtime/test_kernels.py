@@ -132,7 +132,11 @@ def test_every_launch_compiles_for_an_h100(tmp_path):
     settings = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2}
     wide = settings | {"head_dim": 256, "num_key_value_heads": 1}
     write_family(tmp_path / "wide", "Gemma3Text", **wide)
-    write_family(tmp_path / "experts", "GraniteMoe", **settings | {"intermediate_size": 128})
+    write_family(
+        tmp_path / "experts",
+        "GraniteMoe",
+        **settings | {"intermediate_size": 128, "hidden_size": 256},
+    )
     script = Path(__file__).parents[1] / "support" / "compile_kernels.py"
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-P", script, tmp_path, tmp_path / "wide", tmp_path / "experts"]
@@ -148,7 +152,7 @@ def test_every_launch_compiles_for_an_h100(tmp_path):
         "project_down",
         "project_up",
     }
-    assert all(each["shared_bytes"] <= 227 * 1024 for each in compiled)
+    assert max(each["shared_bytes"] for each in compiled) <= 99 * 1024  # an L4 has no more
     products = ("attend_tiles", "multiply_by_expert", "project_down", "project_up")
     assert all(each["uses_tensor_cores"] == (each["name"] in products) for each in compiled)
     assert any(each["makes_fp8"] for each in compiled)

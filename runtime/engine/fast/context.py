@@ -17,7 +17,7 @@ from headrace.runtime.engine.model import Model, Norm
 from headrace.runtime.engine.rotary import Rotation
 
 _TILE_ROWS = (16, 64)  # for chunks that decode, and for longer ones
-_SPAN_TOKENS = 64
+_PROGRAMS_THAT_FILL_A_GPU = 384
 _WIDE_HEAD_BYTES = 256  # above this, a whole span of keys and values would crowd shared memory
 
 
@@ -97,7 +97,6 @@ class FusedContext:
         """The three lie side by side in one tensor, which starts where the queries do."""
         (rows, heads, size), key_heads, cache = queries.shape, keys.shape[1], self._cache[layer]
         shape, frequencies = self._model.architecture, self._model.frequencies[layer]
-        is_wide = size * cache.itemsize > _WIDE_HEAD_BYTES
         kernels.rotate_and_store[(rows,)](
             queries,
             self._positions,
@@ -116,7 +115,12 @@ class FusedContext:
             SWITCHES=self._switches,
         )
         results = queries.new_zeros((rows, heads * size))
-        for tiles, tile_rows in zip(self._tiles, self._tile_rows, strict=True):
+        for tiles, tile_rows, decodes in zip(
+            self._tiles, self._tile_rows, (True, False), strict=True
+        ):
+            span, warps = _span_and_warps(
+                size * cache.itemsize, len(tiles) // 4 * key_heads, decodes
+            )
             kernels.attend_tiles[(len(tiles) // 4, key_heads)](
                 queries,
                 cache,
@@ -129,12 +133,23 @@ class FusedContext:
                 SIZE=size,
                 PADDED_SIZE=max(16, next_power_of_2(size)),
                 ROWS=tile_rows,
-                SPAN=_SPAN_TOKENS // 2 if is_wide else _SPAN_TOKENS,
+                SPAN=span,
                 BLOCK_TOKENS=BLOCK_TOKENS,
                 WINDOW=shape.windows[layer] or 0,
+                num_warps=warps,
                 num_stages=2,
             )
         return results
+
+
+def _span_and_warps(head_bytes: int, programs: int, decodes: bool) -> tuple[int, int]:
+    """The tokens that a program reads at once, and its warps, as timed on an H100."""
+    if head_bytes > _WIDE_HEAD_BYTES:
+        return 32, 4
+    if not decodes:
+        return 64, 4
+    # A few programs wait on memory, and finish sooner in long strides. Many are best kept small.
+    return (128, 4) if programs < _PROGRAMS_THAT_FILL_A_GPU else (32, 1)
 
 
 def _tiles(layout: Layout, members: Numbers, size: int) -> Numbers:

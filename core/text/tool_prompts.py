@@ -126,7 +126,7 @@ def _with_values(function: dict[str, Any]) -> dict[str, Any]:
     try:
         arguments = json.loads(function["arguments"].strip() or "{}")
         json.dumps(arguments, ensure_ascii=False).encode()  # an escape may be half a character
-    except ValueError:
+    except (ValueError, RecursionError):
         arguments = function["arguments"]
     return {"name": function["name"], "arguments": arguments}
 

@@ -5,12 +5,13 @@ import pytest
 
 from headrace.core.config.schema import Intent
 from headrace.core.errors import InvalidRequest, PromptTooLong
-from headrace.core.requests import TextRequest
+from headrace.core.requests import Sampling, TextRequest
 from headrace.core.text.chat import ChatTemplate
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.completion import Completion
 from headrace.core.text.stops import StopScanner
 from support.models import write_sentencepiece_model
+from support.text_models import answer, joined, tokens_of
 
 
 @pytest.fixture
@@ -125,3 +126,78 @@ def test_tokenizer_file_that_asks_to_truncate_is_not_obeyed(tmp_path):
     cut = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"truncation": cut}))
     assert len(TextCodec(tmp_path).encode_text("the the the the")) == 4
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("limit", [10, 11])
+def test_answer_that_is_cut_inside_a_character_keeps_those_before(piece_codec, stream, limit):
+    completion = Completion(piece_codec, TextRequest("the", limit, stream=stream), None)
+    events = [completion.feed(tokens_of(piece_codec, "水車小屋")), completion.finish()]
+    assert joined(events)[1] == "水車小\N{REPLACEMENT CHARACTER}"
+
+
+def test_any_bytes_are_decoded_as_utf_8_is_however_they_are_grouped(codec):
+    source = Random(0)
+    pieces = codec.tokenizer.encode("a🦜 日é\N{REPLACEMENT CHARACTER}𓀀")
+    for _ in range(200):
+        tokens, at = source.choices(pieces, k=12), source.randrange(12)
+        decoder = codec.decoder(continues_text=True)
+        text = decoder.push(*tokens[:at]) + decoder.push(*tokens[at:]) + decoder.flush()
+        assert text == b"".join(map(codec.tokenizer.token_bytes, tokens)).decode(errors="replace")
+
+
+@pytest.mark.parametrize(
+    ("stop", "written", "text"),
+    [
+        ("<|im_start|>", "One<|im_start|>user", "One"),
+        ("\n<|im_start|>user", "One<|im_start|>two\n<|im_start|>user", "Onetwo"),
+        ("<|im_start|>user", "One<|im_start|>us", "Oneus"),
+        ("et", "One<|im_start|>two", "On"),
+    ],
+)
+def test_stop_string_may_hold_a_special_token(small_codec, stop, written, text):
+    request = TextRequest("a", stop_words=(stop,), stream=True)
+    assert answer(Completion(small_codec, request, None), written)[1] == text
+
+
+def test_special_token_as_a_stop_string_also_stops_where_it_is_spelled_out(piece_codec):
+    completion = Completion(piece_codec, TextRequest("a", stop_words=("<s>",)), None)
+    completion.feed([*tokens_of(piece_codec, "b<"), *tokens_of(piece_codec, "s>c")])
+    assert completion.finish().text == "b"
+
+
+@pytest.mark.parametrize(("min_tokens", "text"), [(0, "b"), (2, "b"), (3, "bxyc"), (6, "bxycxyd")])
+def test_stop_string_counts_only_if_it_ends_past_min_tokens(piece_codec, min_tokens, text):
+    request = TextRequest("a", min_tokens=min_tokens, stop_words=("xy",), stream=True)
+    assert answer(Completion(piece_codec, request, None), "bxycxyd")[1] == text
+
+
+def test_stop_token_ends_the_answer_even_where_end_tokens_do_not(piece_codec):
+    (stop,) = tokens_of(piece_codec, "x")
+    completion = Completion(piece_codec, TextRequest("a", end_id=-1, stop_token_ids=(stop,)), None)
+    assert completion.token_request.end_id == stop
+    assert answer(completion, "b</s>cxd") == ("", "bc", [], "stop")
+
+
+def test_prompt_of_token_ids_is_echoed_with_no_answer(piece_codec):
+    ids = piece_codec.tokenizer.encode("<s> the")
+    request = TextRequest("", max_tokens=0, prompt_ids=ids, echo=True, prompt_logprobs=1)
+    completion = Completion(piece_codec, request, None)
+    assert (completion.token_request.prompt, completion.done) == (ids, False)
+    assert answer(completion, "b") == ("", "<s> the", [], "length")
+    assert completion.output_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"prompt_ids": [5, 9999]}, "prompt"),
+        ({"prompt_ids": [-1]}, "prompt"),
+        ({"stop_token_ids": (9999,)}, "stop_token_ids"),
+        ({"sampling": Sampling(logit_bias=((9999, 1.0),))}, "logit_bias"),
+    ],
+)
+def test_token_id_outside_the_vocabulary_is_refused_by_name(piece_codec, fields, param):
+    with pytest.raises(InvalidRequest) as refusal:
+        Completion(piece_codec, TextRequest("a", **fields), None)
+    assert refusal.value.param == param

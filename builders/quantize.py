@@ -56,7 +56,9 @@ def quantize(
             share_fused_scales(model)
         modelopt_export.export_hf_checkpoint(model, export_dir=out)
     for path in files_in(source, TOKENIZER_FILES):
-        shutil.copyfile(path, out / path.name)
+        target = out / path.relative_to(source)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
     _verify(out, architecture, planned)
 
 

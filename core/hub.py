@@ -23,7 +23,10 @@ TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
 SETTINGS_FILES = ("config.json", "hf_quant_config.json")
 # An adapter's settings are fetched too, so that one beside a model's weights is noticed.

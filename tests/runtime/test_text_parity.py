@@ -24,6 +24,7 @@ from support.text_models import TOOLS, call, chat, joined, tool, user, write_fam
 from support.tiny_models import run, write_tiny_model
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LOADABLE = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 QUESTION = user("Is it snowing in Tromsø, or in 札幌?")
 
@@ -66,7 +67,7 @@ def test_granites_prompts_equal_transformers():
 @pytest.mark.parametrize("family", ["qwen3", "llama", "mistral", "older mistral"])
 def test_history_that_a_template_can_show_reaches_it_unchanged(tmp_path, family):
     write_family(tmp_path, family)
-    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    edit_json(tmp_path / "tokenizer_config.json", **LOADABLE)
     sent = call("abcdefghi", "weather", city="Tromsø")
     parsed = sent | {"function": {"name": "weather", "arguments": {"city": "Tromsø"}}}
 
@@ -103,8 +104,7 @@ def added(content, **flags):
 )
 def test_tokenizers_other_files_count_as_in_transformers(tmp_path, settings, files):
     write_sentencepiece_model(tmp_path)
-    usual = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>"}
-    edit_json(tmp_path / "tokenizer_config.json", **usual | settings)
+    edit_json(tmp_path / "tokenizer_config.json", **LOADABLE | settings)
     for name, content in files.items():
         (tmp_path / name).write_text(json.dumps(content))
     codec, tokenizer = TextCodec(tmp_path), reference(tmp_path)
@@ -137,7 +137,7 @@ def test_greedy_answer_follows_generation_config_as_in_transformers(tmp_path):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=24)[0, 4:].tolist()
         request = TextRequest("", 24, prompt_ids=prompt, unset=frozenset(["repetition_penalty"]))
         asked = Completion(TextCodec(tmp_path), request, None).token_request
-        answers += run(load_engine(tmp_path, EngineOptions()), [asked])
+        answers += run(load_engine(tmp_path, EngineOptions()), asked)
         assert answers[-1] == [each for each in expected if each != 2]
     assert answers[0] != answers[1]
 

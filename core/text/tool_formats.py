@@ -26,6 +26,8 @@ class ToolFormat:
     """Inside the opener and the closer."""
     is_list: bool = False
     """All of a turn's calls are one JSON list."""
+    may_be_list: bool = False
+    """The model is told that it may write several calls as one list."""
     may_be_bare: bool = False
     """An answer may also begin with a call that has no opener."""
     needs_opener: bool = True
@@ -122,6 +124,7 @@ GENERIC = ToolFormat(
     openers=("<tool_call>",),
     closer="</tool_call>",
     padding="\n",
+    may_be_list=True,
     may_be_bare=True,
 )
 """For any other template. We describe the tools to the model ourselves."""

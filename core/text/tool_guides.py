@@ -47,7 +47,8 @@ def checked_names(tools: Tools) -> frozenset[str]:
 
 
 def calls_as_list(tools: Tools, format: ToolFormat) -> bool:
-    return format.is_list or _most_calls(tools, format) > 1
+    """Whether the guide leaves no way to write a call but in a list."""
+    return format.is_list or (_most_calls(tools, format) > 1 and not format.may_be_list)
 
 
 def calls_guide(tools: Tools, format: ToolFormat, or_else: Guide | None = None) -> Guide:
@@ -59,10 +60,8 @@ def calls_guide(tools: Tools, format: ToolFormat, or_else: Guide | None = None) 
             if tools.named in (None, function["name"]):
                 definitions[f"tool{at}"] = _as_definition(_arguments(function), f"tool{at}")
                 calls.append(_call(function["name"], format.arguments_key, f"tool{at}"))
-        schema = calls[0] if len(calls) == 1 else {"anyOf": calls}
-        if calls_as_list(tools, format):
-            most = _most_calls(tools, format)
-            schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": most}
+        definitions["call"] = {"anyOf": calls}
+        schema = _one_or_more(_reference("call"), tools, format)
         if or_else:
             definitions["answer"] = _as_definition(_schema_of(or_else), "answer")
             schema = {"anyOf": [_reference("answer"), schema]}
@@ -73,6 +72,14 @@ def calls_guide(tools: Tools, format: ToolFormat, or_else: Guide | None = None) 
         problem = f"the schemas of constrained tools may have up to {MAX_GUIDE_CHARS} characters"
         raise refusal_of("tools", problem)
     return Guide("json_schema", text)
+
+
+def _one_or_more(call: dict[str, Any], tools: Tools, format: ToolFormat) -> dict[str, Any]:
+    most = _most_calls(tools, format)
+    listed = {"type": "array", "items": call, "minItems": 1, "maxItems": most}
+    if calls_as_list(tools, format):
+        return listed
+    return {"anyOf": [call, listed] if most > 1 else [call]}
 
 
 def _most_calls(tools: Tools, format: ToolFormat) -> int:

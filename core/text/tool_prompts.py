@@ -116,9 +116,10 @@ class ToolPrompts:
 def _rule(tools: Tools) -> str:
     if tools.named:
         return f"Now you must call {tools.named}."
+    several = "For several calls, write a JSON list of them there. " if tools.parallel else ""
     if tools.choice == "required":
-        return "Now you must call a function."
-    return "If you need none, answer in plain words."
+        return f"{several}Now you must call a function."
+    return f"{several}If you need none, answer in plain words."
 
 
 def _with_values(function: dict[str, Any]) -> dict[str, Any]:

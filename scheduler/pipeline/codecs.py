@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from headrace.core.config.schema import NO_SOURCE, Checkpoint, Config, Llm
 from headrace.core.errors import SetupError
-from headrace.core.hub import fetch_text_files
+from headrace.core.hub import TEXT_FILES, fetch_text_files, files_in
 from headrace.core.text.codec import TextCodec
 from headrace.scheduler.fleet.texts import ConfiguredTexts
 
@@ -105,7 +105,7 @@ def _codec_of(llm: Llm, checkpoint: Checkpoint) -> TextCodec:
 
 def _codec(folder: Path, context_limit: int | None = None) -> TextCodec:
     """A reload keeps one whose files are unchanged: loading it again leaves tens of MB behind."""
-    files = {each.name: each.stat() for each in folder.iterdir() if each.is_file()}
+    files = {each.name: each.stat() for each in files_in(folder, TEXT_FILES) if each.is_file()}
     marks = frozenset(
         (name, each.st_ino, each.st_ctime_ns, each.st_size) for name, each in files.items()
     )

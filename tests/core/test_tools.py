@@ -261,6 +261,7 @@ def test_broken_arguments_in_the_history_cause_no_crash(codecs, arguments):
         ("older mistral", {"named": "weather"}, "[TOOL_CALLS]", f"[{WEATHER}]"),
         ("mistral", {"parallel": False}, "[/INST]", WEATHER),
         ("granite", {}, "<|tool_call|>", f"[{WEATHER}]"),
+        ("gemma3", {}, "model<tool_call>\n", WEATHER),
     ],
 )
 def test_required_call_is_a_schema_behind_the_formats_opener(

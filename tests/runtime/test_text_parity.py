@@ -51,7 +51,11 @@ def test_granites_prompts_equal_transformers():
                 )
 
     # Its template shows no `tool_calls`, so transformers must be given them as text.
-    calling = {"role": "assistant", "content": "", "tool_calls": [call("a", "weather", city="札幌")]}
+    calling = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [call("a", "weather", city="札幌")],
+    }
     written = '<|tool_call|>[{"name": "weather", "arguments": {"city": "札幌"}}]'
     result = {"role": "tool", "content": "Snow", "tool_call_id": "a"}
     assert codec.encode_chat([QUESTION, calling, result], ChatOptions(Tools(TOOLS))) == expected(
@@ -153,7 +157,11 @@ VARIED = (
     # Two tools have a definition of the same name, and one refers to itself.
     with_parameters(
         "count",
-        {"$defs": {"A": DIGIT}, "properties": {"enum": {"$ref": "#/$defs/A"}}, "required": ["enum"]},
+        {
+            "$defs": {"A": DIGIT},
+            "properties": {"enum": {"$ref": "#/$defs/A"}},
+            "required": ["enum"],
+        },
     ),
     with_parameters(
         "nest",
@@ -168,7 +176,7 @@ VARIED = (
 )
 
 
-@pytest.mark.parametrize("family", ["qwen3", "llama", "granite"])
+@pytest.mark.parametrize("family", ["qwen3", "llama", "granite", "gemma3"])
 @pytest.mark.parametrize(
     ("choice", "guide"),
     [

@@ -6,9 +6,11 @@ RUN apt-get update && apt-get install -y --no-install-recommends libnghttp2-14 \
     && rm -r /var/lib/apt/lists/*
 COPY . /source
 # The image's `openai` is too old for its own tensorrt_llm to import. NVIDIA's builds of the
-# packages named below must stay as they are.
+# packages named below must stay as they are. The built-in engine needs a newer llguidance than
+# tensorrt_llm pins, which imports it but is set to use xgrammar.
 RUN pip list --format=freeze | grep -iE '^(torch|numpy|tensorrt[a-z_-]*)==' > /tmp/kept.txt \
     && pip install --no-cache-dir -c /tmp/kept.txt '/source[build,tensorrt]' 'openai>=2,<3' \
+    && pip install --no-cache-dir --no-deps 'llguidance>=1.9,<2' \
     && install /source/docker/server-entrypoint.sh /usr/local/bin/ \
     && rm -r /source /tmp/kept.txt
 ENV HEADRACE_STORE=/store

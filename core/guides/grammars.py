@@ -11,14 +11,14 @@ from headrace.core.guides.schemas import load_json, schema_rule
 from headrace.core.guides.structural_tags import SpecialTokens, structural_tag_grammar
 from headrace.core.requests import Guide
 
-LIMITS = LLParserLimits(max_lexer_states=50_000, max_grammar_size=100_000, verbose_errors=False)
+LIMITS = LLParserLimits(max_lexer_states=50_000, max_grammar_size=100_000)
 """A state takes up to 2 kB. The limits on the work for each token are llguidance's own."""
 
 # It is read in Python, and llguidance compiles each rule inside the one that names it.
 _MAX_EBNF_CHARS = 16 << 10
 _MAX_EBNF_RULES = 256
 _REASON_END_CHARS = 150
-_OUR_LINES = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|<non-verbose/>", re.DOTALL)
+_OUR_LINES = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<state>.*", re.DOTALL)
 _NO_SPECIAL_TOKENS = SpecialTokens({})
 
 
@@ -41,7 +41,7 @@ def grammar_of(guide: Guide, specials: SpecialTokens) -> str:
 
 
 def cannot_enforce(guide: Guide, reason: str) -> InvalidRequest:
-    # llguidance goes on to quote the grammar that we wrote, which the client has never seen.
+    # llguidance goes on to quote the answer, and the grammar that we wrote from the guide.
     reason = " ".join(_OUR_LINES.sub("", reason).split())
     if len(reason) > 2 * _REASON_END_CHARS:  # it quotes a whole pattern, and then tells the fault
         reason = f"{reason[:_REASON_END_CHARS]} ... {reason[-_REASON_END_CHARS:]}"

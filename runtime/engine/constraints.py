@@ -2,6 +2,7 @@
 
 import functools
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
@@ -12,6 +13,7 @@ from headrace.core.guides.structural_tags import SpecialTokens
 from headrace.core.requests import Guide, TokenRequest
 
 _CACHED_GRAMMARS = 64
+_OLDEST_LLGUIDANCE = (1, 9)
 
 
 class Constraint:
@@ -53,6 +55,9 @@ class Constraint:
 class Grammars:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         """This holds the GIL, for up to a second. It raises OSError or ValueError."""
+        # 0.7 bounds no whitespace, and forces wrong tokens on SentencePiece models.
+        if tuple(map(int, version("llguidance").split(".")[:2])) < _OLDEST_LLGUIDANCE:
+            raise ValueError("it needs llguidance 1.9 or later")
         text = (folder / "tokenizer.json").read_text("utf-8")
         added = json.loads(text).get("added_tokens") or []
         own_end = next((each["id"] for each in added if each.get("special")), None)

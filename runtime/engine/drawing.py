@@ -35,7 +35,7 @@ def draw(logits: Tensor, tokens: Tensor, rows: Numbers, places: Numbers, packed:
         for some in np.split(alike, range(most, len(alike), most)):
             where = upload(rows[some], logits.device)
             own = logits if len(some) == len(logits) else logits.index_select(0, where)
-            drawn = _draw_alike(own, settings[some], places[some])
+            drawn = _draw_alike(own, settings.take(some), places[some])
             tokens.index_copy_(0, where, drawn.clamp_(max=logits.shape[1] - 1))
 
 
@@ -115,7 +115,7 @@ def _uniforms(seeds: Numbers, places: Numbers, count: int) -> Numbers:
 
 
 def _mixed(bits: Numbers) -> Numbers:
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
-    return bits
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    mixed: Numbers = bits
+    return mixed

@@ -4,15 +4,15 @@ The order is vLLM's: the grammar, bans and biases, penalties, and then the tempe
 `top_k` and `top_p`. Each takes a few calls for the whole batch, and none waits for the device.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.runtime.engine.drawing import draw
-from headrace.runtime.engine.layout import upload
+from headrace.runtime.engine.layout import Numbers, upload
 from headrace.runtime.engine.sequence import Sequence
 
 _MOST_LOGIT = 1e30  # an extreme penalty must not make a logit infinite, or the row would be NaN
@@ -28,8 +28,12 @@ class Row(NamedTuple):
 
 def sample(logits: Tensor, rows: list[Row]) -> Tensor:
     """This may change `logits`."""
-    if adjusted := [row for row in rows if row.sequence.adjusts_logits]:
-        logits = _adjusted(logits, adjusted)
+    if adjusted := [row for row in rows if row.sequence.bans_or_biases]:
+        _ban(logits, adjusted)
+        if biased := [row for row in adjusted if row.sequence.request.sampling.logit_bias]:
+            _bias(logits := logits.float(), biased)
+    if penalized := [row for row in rows if row.sequence.is_penalized]:
+        _penalize(logits := logits.float(), penalized)
     drawn = [row for row in rows if row.sequence.draw_settings]
     if len(drawn) < len(logits):
         tokens = logits.argmax(dim=-1)
@@ -45,25 +49,15 @@ def sample(logits: Tensor, rows: list[Row]) -> Tensor:
 def apply_masks(logits: Tensor, masks: Mapping[int, bytes]) -> None:
     """`masks` has, by row, a bit for each token that is allowed."""
     device, where = logits.device, upload(list(masks), logits.device)
-    packed = upload(np.frombuffer(bytearray().join(masks.values()), np.uint8), device)
+    packed = upload(_joined(masks.values(), np.uint8), device)
     bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1
     is_banned = bits.view(len(masks), -1)[:, : logits.shape[1]] == 0
     logits.index_copy_(0, where, logits.index_select(0, where).masked_fill_(is_banned, -torch.inf))
 
 
-def _adjusted(logits: Tensor, rows: list[Row]) -> Tensor:
-    size, device = logits.shape[1], logits.device
-    biased = [row for row in rows if row.sequence.request.sampling.logit_bias]
-    penalized = [row for row in rows if row.sequence.is_penalized]
-    if biased or penalized:
-        logits = logits.float()
-    if biased:
-        _bias(logits, biased)
-    if penalized:
-        _penalize(logits, penalized)
-    if bans := [row.at * size + token for row in rows for token in _banned(row)]:
-        logits.view(-1).index_fill_(0, upload(bans, device), -torch.inf)
-    return logits
+def _ban(logits: Tensor, rows: list[Row]) -> None:
+    if bans := [row.at * logits.shape[1] + token for row in rows for token in _banned(row)]:
+        logits.view(-1).index_fill_(0, upload(bans, logits.device), -torch.inf)
 
 
 def _bias(logits: Tensor, rows: list[Row]) -> None:
@@ -77,24 +71,20 @@ def _bias(logits: Tensor, rows: list[Row]) -> None:
 def _penalize(logits: Tensor, rows: list[Row]) -> None:
     """Only the logits of tokens that a sequence holds are read and written."""
     device, held = logits.device, [row.sequence.token_counts() for row in rows]
-    joined = bytearray().join([*(each.ids for each in held), *(each.counts for each in held)])
-    if not joined:
+    lengths = [len(each.ids) for each in held]
+    if not any(lengths):
         return
-    ids, counts = upload(np.frombuffer(joined, np.int32), device).view(2, -1)
-    samplings = [row.sequence.request.sampling for row in rows]
-    penalties = [
-        [each.repetition_penalty for each in samplings],
-        [each.presence_penalty for each in samplings],
-        [each.frequency_penalty for each in samplings],
-    ]
-    places = np.array([[row.at for row in rows], [len(each.ids) for each in held]])
-    at, lengths = upload(places, device)
-    owners = torch.repeat_interleave(lengths, output_size=len(ids))
-    repetition, presence, frequency = upload(np.array(penalties, np.float64), device)[:, owners]
+    ids = upload(_joined([each.ids for each in held], np.int32), device)
+    at, repeats = upload(np.array([[row.at for row in rows], lengths]), device)
+    owners = torch.repeat_interleave(repeats, output_size=len(ids))
+    penalties = _joined([each.penalties for each in held], np.float64).reshape(-1, 3)
+    repetition, presence, frequency = upload(penalties, device)[owners].T
     where = at[owners] * logits.shape[1] + ids
     scores = logits.view(-1)[where]
     changed = torch.where(scores > 0, scores / repetition, scores * repetition)
-    changed -= frequency * counts + presence * (counts > 0)
+    if penalties[:, 1:].any():
+        counts = upload(_joined([each.counts for each in held], np.int32), device)
+        changed -= frequency * counts + presence * (counts > 0)
     changed = changed.clamp_(-_MOST_LOGIT, _MOST_LOGIT).float()
     logits.view(-1).index_copy_(0, where, torch.where(scores.isinf(), scores, changed))
 
@@ -107,3 +97,7 @@ def _banned(row: Row) -> list[int]:
         if request.end_id is not None:
             banned.append(request.end_id)
     return banned
+
+
+def _joined(parts: Iterable[Any], dtype: type) -> Numbers:
+    return np.frombuffer(bytearray().join(parts), dtype)

@@ -17,7 +17,7 @@ class Sequence:
     __slots__ = (
         "_bans",
         "_counts",
-        "adjusts_logits",
+        "bans_or_biases",
         "biases",
         "blocks",
         "computed",
@@ -69,8 +69,9 @@ class Sequence:
         )
         """Whether choosing a token takes knowing all those before it."""
         bans = request.banned_sequences or request.min_tokens
-        self.adjusts_logits = bool(self.is_penalized or bans or sampling.logit_bias)
-        self.is_plain = sampling.greedy and not self.adjusts_logits and request.logprobs is None
+        self.bans_or_biases = bool(bans or sampling.logit_bias)
+        is_changed = self.is_penalized or self.bans_or_biases
+        self.is_plain = sampling.greedy and not is_changed and request.logprobs is None
         self.draw_settings = b"" if sampling.greedy else draw_settings.pack(request)
         self.biases = np.array(sampling.logit_bias) if sampling.logit_bias else _NO_BIASES
         self._counts: TokenCounts | None = None
@@ -101,10 +102,7 @@ class Sequence:
 
     def token_counts(self) -> TokenCounts:
         if self._counts is None:
-            request = self.request
-            start = len(request.prompt) - request.answered_tokens
-            counts_prompt = request.sampling.repetition_penalty != 1
-            self._counts = TokenCounts(request.prompt, start, counts_prompt=counts_prompt)
+            self._counts = TokenCounts(self.request)
         self._counts.catch_up(self.tokens)
         return self._counts
 

@@ -2,14 +2,23 @@
 
 from array import array
 
+from headrace.core.requests import TokenRequest
+
 
 class TokenCounts:
     """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI."""
 
-    __slots__ = ("_counted", "_places", "counts", "ids")
+    __slots__ = ("_counted", "_places", "counts", "ids", "penalties")
 
-    def __init__(self, prompt: list[int], answer_start: int, *, counts_prompt: bool) -> None:
-        distinct = dict.fromkeys(prompt[:answer_start] if counts_prompt else ())
+    def __init__(self, request: TokenRequest) -> None:
+        sampling, answer_start = request.sampling, len(request.prompt) - request.answered_tokens
+        penalties = (
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+        )
+        self.penalties = array("d", penalties)
+        distinct = dict.fromkeys(request.prompt[:answer_start] if penalties[0] != 1 else ())
         self.ids = array("i", distinct)
         self.counts = array("i", bytes(self.ids.itemsize * len(distinct)))
         """How often each of `ids` is in the answer."""

@@ -26,6 +26,7 @@ from headrace.builders.repository.files import (
 )
 from headrace.builders.store import MANIFEST, BuiltModel, Manifest, checksums
 from headrace.builders.tensorrt.engine import BuiltEngine
+from headrace.builders.tensorrt.tokenizer_info import write_tokenizer_info
 from headrace.core.adapters.held import digest_of
 from headrace.core.builds import TEXT
 from headrace.core.config.schema import ONNX_FILE, Config
@@ -170,6 +171,7 @@ class Assembly:
                 _place(source.folder, TEXT_FILES, folder / TEXT, link=False)
             if llm and llm.compiled:
                 _place(self._cache / llm.compiled.name, ["*.json", "*.engine"], folder / ENGINE)
+                write_tokenizer_info(source.folder, folder / ENGINE)
             elif llm and llm.quantized:
                 _place(self._cache / llm.quantized.name, ["*"], folder / WEIGHTS)
             elif export := self._plan.exports.get(name):

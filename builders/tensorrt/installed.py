@@ -24,11 +24,13 @@ from tensorrt_llm import SamplingParams
 from tensorrt_llm.executor.request import LoRARequest
 from tensorrt_llm.lora_helper import LoraConfig
 from tensorrt_llm.llmapi.llm_args import SamplerType, TorchLlmArgs
-from headrace.core.requests import Sampling, TokenRequest
+from headrace.core.requests import Guide, Sampling, TokenRequest
 from headrace.runtime.llm_api.arguments import llm_arguments, sampling_arguments
 from headrace.runtime.settings import LlmApiSettings
 
-SamplingParams(**sampling_arguments(TokenRequest([1], 1, sampling=Sampling(temperature=1))))
+sampling = Sampling(temperature=1, min_p=0.1, logit_bias=((0, 1.0),))
+request = TokenRequest([1], 1, sampling=sampling, guide=Guide("json"), logprobs=0)
+SamplingParams(**sampling_arguments(request, vocab_size=2))
 SamplerType("TRTLLMSampler")
 LoRARequest("-", 1, ".")
 LoraConfig(lora_target_modules=["attn_q"], max_lora_rank=8, max_loras=1, max_cpu_loras=1)

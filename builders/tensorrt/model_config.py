@@ -1,6 +1,7 @@
 """The config.pbtxt of a compiled engine, for NVIDIA's `tensorrtllm` backend."""
 
 from headrace.builders.tensorrt.engine import LOOKAHEAD, BuiltEngine
+from headrace.builders.tensorrt.tokenizer_info import TOKENIZER_INFO
 from headrace.core.config.engines import EngineSettings
 from headrace.core.contracts import tokens
 from headrace.core.contracts.model_config import ModelConfig, declare
@@ -51,6 +52,7 @@ def engine_parameters(path: str, engine: BuiltEngine, settings: EngineSettings) 
         "decoding_mode": "lookahead" if engine.draft_tokens else "top_k_top_p",
         "gpu_device_ids": ",".join(map(str, range(engine.ranks))),
         "executor_worker_path": f"/opt/tritonserver/backends/{BACKEND}/trtllmExecutorWorker",
+        "normalize_log_probs": "false",
         "FORCE_CPU_ONLY_INPUT_TENSORS": "no",
     }
     if settings.kv_cache_tokens:
@@ -61,4 +63,7 @@ def engine_parameters(path: str, engine: BuiltEngine, settings: EngineSettings) 
         parameters["max_attention_window_size"] = ",".join(map(str, sizes))
     if engine.draft_tokens:
         parameters |= {f"lookahead_{key}": str(value) for key, value in LOOKAHEAD.items()}
+    else:
+        parameters["guided_decoding_backend"] = "xgrammar"
+        parameters["xgrammar_tokenizer_info_path"] = f"{path}/{TOKENIZER_INFO}"
     return parameters

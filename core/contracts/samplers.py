@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.contracts.shared import PENALTIES
 from headrace.core.errors import InvalidRequest
+from headrace.core.guides import xgrammar
 from headrace.core.requests import TokenRequest, Tokens
 
 _MAX_TOP_K = 1024  # the C++ sampler lowers any more to this
@@ -22,6 +23,13 @@ _LARGE_TOP_K = f"top_k above {_MAX_TOP_K}"
 _HELD_STOPS = "min_tokens with several end tokens"
 _BANNED_STOPS = "min_tokens of the whole answer, with several end tokens"
 _CASES = (_ANY_TOP_K, _NO_TOP_K, _LARGE_TOP_K, _HELD_STOPS, _BANNED_STOPS)
+# The C++ sampler reports a token's log probability after all that it has done to the logits.
+_RAW_LOGPROBS = "logprobs with a temperature other than 0 or 1, penalties, biases, bans or a guide"
+_CHANGING = (*PENALTIES, "bad_words", "min_tokens", "min_p", "logit_bias", "guided_decoding")
+# xgrammar ends an answer only by an end token, and fails the engine's step if that is not taken.
+_GUIDE_WITHOUT_END = "guided_decoding with min_tokens or ignore_eos"
+_GUIDE_GAPS = {gap: f"guided_decoding with this use of {gap}" for gap in xgrammar.GAPS}
+_XGRAMMAR_LACKS = (_GUIDE_WITHOUT_END, *_GUIDE_GAPS.values())
 
 _INPUT_OF = {
     "min_p": "min_p",
@@ -38,7 +46,7 @@ _OPENAI_PARAMS = {"guided_decoding": "response_format", "prompt_logprobs": "echo
 
 SETTINGS = (
     *("temperature", "seed", *PENALTIES, "bad_words", "bad_words of several tokens", "min_tokens"),
-    *(*_INPUT_OF, "structural_tag", *_CASES),
+    *(*_INPUT_OF, "structural_tag", *_CASES, _RAW_LOGPROBS, *_XGRAMMAR_LACKS),
 )
 """All that a sampler may lack. The first word of each is its name in a request.
 
@@ -77,6 +85,12 @@ def settings_used(request: TokenRequest, *, has_own_seed: bool) -> frozenset[str
         _HELD_STOPS: holds_stops and request.min_tokens < request.max_tokens,
         _BANNED_STOPS: holds_stops and request.min_tokens >= request.max_tokens,
     }
+    if request.logprobs is not None:
+        is_scaled = samples and sampling.temperature != 1
+        used[_RAW_LOGPROBS] = is_scaled or any(map(used.get, _CHANGING))
+    if guide:
+        used[_GUIDE_WITHOUT_END] = request.min_tokens or request.end_id is None
+        used |= {_GUIDE_GAPS[gap]: True for gap in xgrammar.gaps_in(guide)}
     return frozenset(filter(used.get, used))
 
 
@@ -95,11 +109,11 @@ class Sampler:
     def refusal(self, settings: frozenset[str]) -> InvalidRequest:
         """Of a request that uses these, which it lacks."""
         names = _names(settings)
-        listed = ", ".join(names).replace("guided_decoding", _GUIDED)
+        listed = ", ".join(names).replace("guided_decoding", _GUIDED, 1)
         refusal = InvalidRequest(
             f"this model would not honour {listed} as given: it runs on {self.name}"
         )
-        refusal.param = _OPENAI_PARAMS.get(names[0], _param(names[0]))
+        refusal.param = _OPENAI_PARAMS.get(_param(names[0]), _param(names[0]))
         return refusal
 
     def fit(self, request: TokenRequest, *, has_own_seed: bool) -> TokenRequest:
@@ -124,26 +138,39 @@ class Sampler:
 BUILT_IN = Sampler("the built-in engine")
 """It honours everything. A model that we do not recognize is taken at its word too."""
 
+# Its scores of a prompt skip what the cache holds, and a grammar always begins at its start.
+_TENSORRT_LACKS = {"top_logprobs", "prompt_logprobs", "resuming", _RAW_LOGPROBS, *_XGRAMMAR_LACKS}
+
 LLM_API = Sampler(
     "TensorRT-LLM's C++ sampler",
-    frozenset({"bad_words of several tokens", _LARGE_TOP_K, _HELD_STOPS}),
+    frozenset({*_TENSORRT_LACKS, "bad_words of several tokens", _LARGE_TOP_K, _HELD_STOPS}),
 )
 LLM_API_TORCH = Sampler(
     "TensorRT-LLM's PyTorch sampler",
     # It counts the prompt towards min_tokens, and has one random source for all requests.
-    frozenset({*PENALTIES, "bad_words", "min_tokens", "seed"}),
+    frozenset(
+        {*_TENSORRT_LACKS, *PENALTIES, "bad_words", "min_tokens", "seed", "min_p", "logprobs"}
+    ),
 )
 
 # The two penalties count the prompt, and the backend has no input that would stop them.
-_ENGINE_LACKS = {"presence_penalty", "frequency_penalty", "structural_tag", _HELD_STOPS}
-_GREEDY_LACKS = {*_ENGINE_LACKS, *PENALTIES, "bad_words", "temperature", _BANNED_STOPS}
+_ENGINE_LACKS = {
+    *_TENSORRT_LACKS,
+    "presence_penalty",
+    "frequency_penalty",
+    "structural_tag",
+    _HELD_STOPS,
+}
+# A grammar there follows one beam, a token a step.
+_BEAM_LACKS = {*_ENGINE_LACKS, "temperature", "guided_decoding", "logprobs"}
+_GREEDY_LACKS = {*_BEAM_LACKS, *PENALTIES, "bad_words", _BANNED_STOPS}
 _ENGINES = {
     mode: Sampler(f"a TensorRT-LLM engine whose decoding_mode is {mode}", frozenset(lacks))
     for mode, lacks in {
         "top_k_top_p": {*_ENGINE_LACKS, _LARGE_TOP_K},
         "top_k": {*_ENGINE_LACKS, _LARGE_TOP_K, _NO_TOP_K},
         "top_p": {*_ENGINE_LACKS, _ANY_TOP_K},
-        "beam_search": {*_ENGINE_LACKS, "temperature"},
+        "beam_search": _BEAM_LACKS,
         "lookahead": _GREEDY_LACKS,
         "medusa": _GREEDY_LACKS,
         "eagle": {*_GREEDY_LACKS, "min_tokens"},
@@ -159,13 +186,16 @@ def sampler_of(config: ModelConfig) -> Sampler:
     missing = {setting for setting, name in _INPUT_OF.items() if name not in inputs}
     if all(each.name != "output_log_probs" for each in config.output):
         missing.add("logprobs")
+        if "headrace_format" in config.parameters:  # the first release declares it, and refuses it
+            missing.add("guided_decoding")
     return replace(sampler, lacks=sampler.lacks | missing)
 
 
 def _kind_of(config: ModelConfig) -> Sampler:
     parameters = {key: each.string_value for key, each in config.parameters.items()}
     if config.backend == "tensorrtllm" or "gpt_model_path" in parameters:
-        return _ENGINES[_decoding_mode(parameters)]
+        engine = _ENGINES[_decoding_mode(parameters)]
+        return replace(engine, lacks=engine.lacks | _turned_off(parameters))
     if {"headrace_format", "tensor_parallel"} <= parameters.keys():
         return llm_api_sampler(speculation=parameters.get("speculation", "").lower() == "true")
     if any(each.name == "sampling_param_temperature" for each in config.input):
@@ -188,8 +218,22 @@ def _decoding_mode(parameters: dict[str, str]) -> str:
     return "beam_search" if beams.isdecimal() and beams not in ("0", "1") else "top_k_top_p"
 
 
+def _turned_off(parameters: dict[str, str]) -> set[str]:
+    """Without its parameters, the backend takes a guide and ignores it."""
+    vocabulary = parameters.get("xgrammar_tokenizer_info_path", "")
+    has_backend = parameters.get("guided_decoding_backend") == "xgrammar"
+    is_on = {
+        "guided_decoding": has_backend and vocabulary and not vocabulary.startswith("${"),
+        # By default they are shares of the top_k tokens, so a greedy token's is always 0.
+        "logprobs": parameters.get("normalize_log_probs", "").lower() in ("false", "0"),
+    }
+    return {setting for setting in is_on if not is_on[setting]}
+
+
 def _names(settings: frozenset[str]) -> list[str]:
-    names = (each for each in SETTINGS if each in settings)
+    """A case of a setting goes unsaid where the whole setting is lacking."""
+    whole = settings & {"guided_decoding", "logprobs"}
+    names = (x for x in SETTINGS if x in whole or (x in settings and _param(x) not in whole))
     return list(dict.fromkeys(_param(each) if each in _CASES else each for each in names))
 
 

@@ -9,6 +9,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from headrace.core.errors import InvalidRequest
 from headrace.core.guides.schemas import load_json, schema_rule
 from headrace.core.guides.structural_tags import SpecialTokens, structural_tag_grammar
+from headrace.core.guides.xgrammar import gaps_in
 from headrace.core.requests import Guide
 
 LIMITS = LLParserLimits(max_lexer_states=50_000, max_grammar_size=100_000)
@@ -29,6 +30,7 @@ def check_guide(guide: Guide) -> None:
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     if problems:
         raise cannot_enforce(guide, problems[0])
+    gaps_in(guide)  # so that it is cached by the time that routing asks, on the gateway's loop
 
 
 def grammar_of(guide: Guide, specials: SpecialTokens) -> str:

@@ -4,11 +4,18 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from headrace.core.requests import TokenRequest
+from headrace.core.requests import Guide, TokenRequest
 from headrace.runtime.settings import LlmApiSettings
 
 _DRAFT_TOKENS = 4
 _MATCHED_TOKENS = 3
+_GUIDE_ARGUMENTS = {
+    "json": "json_object",
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf_grammar": "grammar",
+    "structural_tag": "structural_tag",
+}
 _TEMPERATURE_FLOOR = 1e-6  # the C++ sampler adds it to every temperature
 
 
@@ -16,7 +23,7 @@ def llm_arguments(folder: Path, settings: LlmApiSettings) -> dict[str, Any]:
     api = importlib.import_module("tensorrt_llm.llmapi")
     arguments = {
         "model": str(folder),
-        "skip_tokenizer_init": True,
+        "guided_decoding_backend": "xgrammar",  # for which alone it loads the tokenizer
         "trust_remote_code": False,
         "tensor_parallel_size": settings.tensor_parallel,
         "pipeline_parallel_size": settings.pipeline_parallel,
@@ -42,7 +49,7 @@ def llm_arguments(folder: Path, settings: LlmApiSettings) -> dict[str, Any]:
     return arguments
 
 
-def sampling_arguments(request: TokenRequest) -> dict[str, Any]:
+def sampling_arguments(request: TokenRequest, vocab_size: int) -> dict[str, Any]:
     """For a request that has been fitted to the sampler."""
     sampling, has_end = request.sampling, request.end_id is not None
     # It subtracts these two penalties after dividing by the temperature, and OpenAI before.
@@ -58,6 +65,9 @@ def sampling_arguments(request: TokenRequest) -> dict[str, Any]:
         "frequency_penalty": sampling.frequency_penalty / scale,
         "prompt_ignore_length": len(request.prompt),  # for those two alone
         "detokenize": False,
+        "guided_decoding": request.guide and _guided_decoding(request.guide),
+        "embedding_bias": _dense(sampling.logit_bias, vocab_size) if sampling.logit_bias else None,
+        "logprobs": None if request.logprobs is None else 1,  # the chosen token's
     }
     if sampling.greedy:
         return arguments | {"top_k": 1}
@@ -66,4 +76,19 @@ def sampling_arguments(request: TokenRequest) -> dict[str, Any]:
         "top_k": sampling.top_k or None,
         "top_p": sampling.top_p,
         "seed": sampling.seed,
+        "min_p": sampling.min_p or None,
     }
+
+
+def _guided_decoding(guide: Guide) -> Any:
+    api = importlib.import_module("tensorrt_llm.llmapi")
+    return api.GuidedDecodingParams(**{_GUIDE_ARGUMENTS[guide.kind]: guide.text or True})
+
+
+def _dense(biases: tuple[tuple[int, float], ...], vocab_size: int) -> Any:
+    """Any other length would fail the engine's step."""
+    torch = importlib.import_module("torch")
+    tokens, values = zip(*biases, strict=True)
+    dense = torch.zeros(vocab_size)
+    dense[list(tokens)] = torch.tensor(values, dtype=dense.dtype)
+    return dense

@@ -19,8 +19,8 @@ from typing import Any
 from headrace.core.checkpoint import Architecture
 from headrace.core.contracts.samplers import llm_api_sampler
 from headrace.core.errors import Code, InvalidRequest, RequestError
-from headrace.core.requests import TokenRequest
-from headrace.runtime.engine.interface import EngineStats, Progress, extend, new_sequence
+from headrace.core.requests import Logprob, TokenRequest
+from headrace.runtime.engine.interface import EngineStats, Progress, Scores, extend, new_sequence
 from headrace.runtime.engine.sequence import Sequence
 from headrace.runtime.llm_api.arguments import llm_arguments, sampling_arguments
 from headrace.runtime.llm_api.checkpoint import vocab_size, write_view
@@ -28,6 +28,7 @@ from headrace.runtime.settings import LlmApiSettings
 
 _STEP_S = 0.002  # the longest that a new request waits to be noticed
 _STATS_PERIOD_S = 0.1
+_GUIDE_FAILURE = "Guided decoding error"
 
 
 class LlmApiEngine:
@@ -72,7 +73,11 @@ class LlmApiEngine:
         sequence = new_sequence(request, self._context_tokens, self._vocab_size, self._adapters)
         # The contract cannot tell a seed of 0 from none.
         fitted = self._sampler.fit(sequence.request, has_own_seed=request.sampling.seed != 0)
-        arguments = sampling_arguments(fitted)
+        if request.guide:  # its grammars end with the tokenizer's end token, and take no other
+            end_id = self._llm.tokenizer.eos_token_id
+            sequence.request = replace(sequence.request, end_id=end_id)
+            fitted = replace(fitted, end_id=end_id)
+        arguments = sampling_arguments(fitted, self._vocab_size)
         self._results[sequence] = self._on_loop(self._submit(sequence, arguments))
         return sequence
 
@@ -110,6 +115,8 @@ class LlmApiEngine:
 
     def _apply(self, arrived: Progress) -> Progress:
         progress = extend(arrived.sequence, arrived.tokens)
+        if arrived.scores:
+            progress.scores = Scores(arrived.scores.answer[: len(progress.tokens)], None)
         if arrived.finished:
             del self._results[arrived.sequence]
             return replace(progress, finished=True, error=arrived.error)
@@ -146,10 +153,13 @@ class LlmApiEngine:
                 is_whole = len(tokens) >= sequence.request.max_tokens
                 if output.finished and answer.finish_reason != "stop" and not is_whole:
                     raise RuntimeError(f"it cut the answer short ({answer.finish_reason})")
-                self._arrived.put(Progress(sequence, tokens[seen:], output.finished))
+                scores = None if sequence.request.logprobs is None else _scores(answer, seen)
+                self._arrived.put(Progress(sequence, tokens[seen:], output.finished, None, scores))
                 seen = len(tokens)
         except Exception as error:  # the library raises whatever its workers did
             failure = RequestError(Code.INTERNAL, f"the engine failed: {error}")
+            if _GUIDE_FAILURE in str(error):  # no other replica would do better
+                failure = InvalidRequest(f"the guide cannot be enforced: {error}")
             self._arrived.put(Progress(sequence, [], finished=True, error=failure))
 
     def _watch_stats(self) -> None:
@@ -169,3 +179,8 @@ class LlmApiEngine:
                     )
             except Exception:  # its call to the workers may time out; the next may not
                 traceback.print_exc()
+
+
+def _scores(answer: Any, seen: int) -> Scores:
+    pairs = zip(answer.token_ids[seen:], answer.logprobs[seen:], strict=True)
+    return Scores([Logprob(by_token[token].logprob) for token, by_token in pairs], None)

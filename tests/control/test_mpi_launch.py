@@ -13,6 +13,7 @@ import pytest
 from headrace.builders.quality.served import generate
 from headrace.builders.repository.files import Built, repository_files, write_repository
 from headrace.builders.tensorrt.engine import BuiltEngine
+from headrace.builders.tensorrt.tokenizer_info import write_tokenizer_info
 from headrace.control.local import launch
 from headrace.control.local.processes import is_alive, leader
 from headrace.control.local.server import run_triton
@@ -95,6 +96,8 @@ def write(repository, weights, engines):
         files[f"{name}/1/engine/config.json"] = json.dumps(settings)
         files |= {f"{name}/1/engine/rank{rank}.engine": "" for rank in range(engine.ranks)}
     write_repository(files, repository)
+    for name in compiled:
+        write_tokenizer_info(weights, repository / name / "1/engine")
     for name in llms.keys() - compiled.keys():
         (repository / name / "1/weights").symlink_to(weights)
     return repository

@@ -82,6 +82,15 @@ def test_config_and_launch_follow_the_built_engine(first):
     assert "--load-model=llm" in follower
 
 
+def test_engine_has_the_vocabulary_and_every_end_token_for_xgrammar(folder, first):
+    path = Path(first["folder"], "repository/llm/1/engine/xgrammar_tokenizer_info.json")
+    info = json.loads(path.read_text())
+    assert info["tokenizer_str"] == (folder / "tiny/tokenizer.json").read_text()
+    assert info["encoded_vocab"][:5] == ["", "", "", "", "<0x00>"]  # special tokens are no text
+    assert info["encoded_vocab"][-1] == "▁the"
+    assert info["stop_token_ids"] == [2]
+
+
 def test_only_what_changed_is_done_again(folder, first):
     assert built(folder, speculation=True, max_batch_size=4)["ran"] == ["compile", "assemble"]
     assert built(folder, speculation=True, prefix_reuse=False)["ran"] == ["assemble"]

@@ -1,6 +1,7 @@
 """Our adapter over a stand-in for TensorRT-LLM's `LLM`, which counts up from the prompt."""
 
 import json
+import math
 import shutil
 import time
 from contextlib import ExitStack, closing
@@ -8,13 +9,15 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-from headrace.core.errors import InvalidRequest
-from headrace.core.requests import Sampling, TokenRequest
+from headrace.core.errors import Code, InvalidRequest
+from headrace.core.requests import Guide, Sampling, TokenRequest
 from headrace.runtime.llm_api.engine import LlmApiEngine
 from headrace.runtime.settings import LlmApiSettings
 from support.stand_ins import FOLDER, mark_as_fp8
 from support.tiny_adapters import write_adapter
 from support.tiny_models import LLAMA_3_ROPE, run, write_tiny_llm
+
+TAG = json.dumps({"type": "structural_tag", "format": {"type": "any_text"}})
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +113,8 @@ def test_tokens_flow_while_a_call_for_statistics_waits(engine):
         ({"sampling": Sampling(presence_penalty=6)}, [250, 251, 252, 260]),
         ({"sampling": Sampling(frequency_penalty=6)}, [250, 251, 252, 260]),
         ({"sampling": Sampling(temperature=0.01, presence_penalty=6)}, [250, 251, 252, 260]),
+        ({"sampling": Sampling(logit_bias=((261, 6.0),))}, [250, 261, 262, 263]),
+        ({"sampling": Sampling(temperature=100, min_p=0.99)}, [250, 251, 252, 250]),
         ({"end_id": 251, "min_tokens": 2}, [250, 261, 262, 263]),
         ({"stop_sequences": ((251,),), "min_tokens": 4}, [250, 261, 262, 263]),
     ],
@@ -134,6 +139,12 @@ def test_seed_decides_a_sampled_answer(engine):
     [
         (False, {"banned_sequences": ((1, 2),)}, "bad_words of several tokens"),
         (False, {"sampling": Sampling(1, top_k=2000)}, "top_k"),
+        (False, {"logprobs": 2}, "top_logprobs"),
+        (False, {"prompt_logprobs": 0}, "prompt_logprobs"),
+        (False, {"logprobs": 0, "sampling": Sampling(0.5)}, "logprobs with a temperature .*"),
+        (False, {"guide": Guide("regex", r"\bx"), "end_id": 2}, "guided_decoding .* flags .*"),
+        (True, {"logprobs": 0}, "logprobs"),
+        (True, {"sampling": Sampling(1, min_p=0.1)}, "min_p"),
         (True, {"banned_sequences": ((1,),)}, "bad_words"),
         (True, {"sampling": Sampling(1, seed=5)}, "seed"),
         (True, {"sampling": Sampling(repetition_penalty=2)}, "repetition_penalty"),
@@ -145,6 +156,43 @@ def test_setting_that_it_cannot_honour_is_refused_by_name(start, speculation, se
     with pytest.raises(InvalidRequest, match=f"would not honour {name} as given"):
         engine.add(TokenRequest([20], max_tokens=1, **settings))
     assert not engine.busy
+
+
+@pytest.mark.parametrize("speculation", [False, True])
+@pytest.mark.parametrize(
+    ("guide", "given"),
+    [
+        (Guide("json"), {"json_object": True}),
+        (Guide("json_schema", "{}"), {"json": "{}"}),
+        (Guide("regex", "a+"), {"regex": "a+"}),
+        (Guide("ebnf_grammar", 'root ::= "a"'), {"grammar": 'root ::= "a"'}),
+        (Guide("structural_tag", TAG), {"structural_tag": TAG}),
+    ],
+    ids=lambda each: getattr(each, "kind", ""),
+)
+def test_guide_is_passed_on_and_ends_with_the_tokenizers_end_token(
+    start, speculation, guide, given
+):
+    engine = start(speculation=speculation)
+    sequence = engine.add(TokenRequest([20], 9, end_id=3, stop_sequences=((2,),), guide=guide))
+    assert (errors_of(engine), sequence.output) == ({sequence: "None"}, [21, 22, 23])
+    passed = engine._llm.results[0]._parameters.guided_decoding
+    assert passed == type(passed)(**given)
+
+
+def test_guide_that_it_cannot_compile_is_the_clients_mistake(engine):
+    engine.add(TokenRequest([20], 9, end_id=2, guide=Guide("regex", "[a")))
+    while not (progress := engine.step()):
+        pass
+    assert (progress[0].error.code, engine.busy) == (Code.INVALID_ARGUMENT, False)
+
+
+def test_each_token_that_is_kept_has_its_log_probability(engine):
+    engine.add(TokenRequest([20], 9, stop_sequences=((22, 23),), logprobs=0))
+    values = []
+    while engine.busy:
+        values += [logprob.value for each in engine.step() for logprob in each.scores.answer]
+    assert values == pytest.approx([-math.log(1 + math.exp(-5))] * 3, rel=1e-4)
 
 
 def test_tenants_salt_reaches_the_cache(engine):

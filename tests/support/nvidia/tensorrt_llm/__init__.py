@@ -4,6 +4,7 @@ Its "model" counts up from the prompt's last token. See sampler.py.
 """
 
 import asyncio
+import json
 import os
 import threading
 import time
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from tensorrt_llm import loader, lora_helper, sampler
+from tensorrt_llm import guided, loader, lora_helper, sampler
 from tensorrt_llm.llmapi import mpi_session
 from tensorrt_llm.llmapi.llm_args import TorchLlmArgs
 
@@ -39,11 +40,17 @@ class SamplingParams:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     prompt_ignore_length: int | None = None
+    min_p: float | None = None
+    embedding_bias: object = None
+    logprobs: int | None = None
+    guided_decoding: guided.GuidedDecodingParams | None = None
     detokenize: bool = True
 
     def __post_init__(self):
         if self.top_p is not None and not 0 <= self.top_p <= 1:
             raise ValueError("require 0 <= top_p <= 1")
+        if self.guided_decoding:
+            self.guided_decoding._validate()
 
 
 class Result:
@@ -51,7 +58,7 @@ class Result:
 
     def __init__(self, llm, prompt, parameters, cache_salt):
         asyncio.get_running_loop()
-        self.outputs = [SimpleNamespace(token_ids=[], finish_reason=None)]
+        self.outputs = [SimpleNamespace(token_ids=[], logprobs=[], finish_reason=None)]
         self.finished = self.aborted = False
         self.cache_salt = cache_salt
         self._llm, self._prompt, self._parameters = llm, prompt, parameters
@@ -63,21 +70,33 @@ class Result:
         answer, parameters = self.outputs[0], self._parameters
         tokens = answer.token_ids
         choose = sampler.KINDS[self._llm.args.sampler_type](self._prompt, parameters)
+        if parameters.guided_decoding and self._llm.args.guided_decoding_backend:
+            eos_token_id = self._llm.tokenizer.eos_token_id
+            choose = guided.constrained(choose, parameters.guided_decoding, eos_token_id)
         room = min(parameters.max_tokens, self._llm.max_seq_len - len(self._prompt))
         while not self.finished:
             await asyncio.sleep(float(os.environ.get("STAND_IN_STEP_S", "0.002")))
-            if (token := choose(tokens)) == FAILING_TOKEN:
+            token, logprob = choose(tokens)
+            if token == FAILING_TOKEN:
                 raise RuntimeError("a worker died")
             if token == parameters.end_id:
                 answer.finish_reason = "stop"
             # Only PyTorch's sampler puts the end token in the answer.
             if token != parameters.end_id or self._llm.args.sampler_type != "TRTLLMSampler":
                 tokens.append(token)
+                if parameters.logprobs:
+                    answer.logprobs.append({token: SimpleNamespace(logprob=logprob, rank=1)})
             if not answer.finish_reason and (self.aborted or len(tokens) >= room):
                 answer.finish_reason = "cancelled" if self.aborted else "length"
             self.finished = answer.finish_reason is not None
             if self.finished or len(tokens) % 2 == 0:
                 yield self
+
+
+def _tokenizer(folder):
+    end = json.loads((folder / "tokenizer_config.json").read_text())["eos_token"]
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    return SimpleNamespace(eos_token_id=next(x["id"] for x in added if x["content"] == end))
 
 
 class LLM:
@@ -89,6 +108,8 @@ class LLM:
             raise NotImplementedError("the C++ sampler makes one token a step here")
         self.model = loader.load(Path(args.model))
         self.max_seq_len = min(args.max_seq_len, args.kv_cache_config.max_tokens or 1 << 30)
+        self.tokenizer = None if args.skip_tokenizer_init else _tokenizer(Path(args.model))
+        assert self.tokenizer is not None or not args.guided_decoding_backend
         self.results = []
         self._loras = {}
         self.stepping = threading.Event()

@@ -11,24 +11,33 @@ VOCAB_SIZE = 300
 _shared_source = random.Random(42)
 
 
-def logits_after(token):
+def logits_after(token, parameters):
     best = 250 if token == 252 else token + 1
-    return {best % VOCAB_SIZE: 10.0, (best + 10) % VOCAB_SIZE: 5.0}
+    logits = {best % VOCAB_SIZE: 10.0, (best + 10) % VOCAB_SIZE: 5.0}
+    if (bias := parameters.embedding_bias) is None:
+        return logits
+    if tuple(bias.shape) != (VOCAB_SIZE,):
+        raise RuntimeError("The embedding bias shape is not as expected.")
+    return {token: logit + float(bias[token]) for token, logit in logits.items()}
 
 
-def draw(logits, parameters, source):
+def draw(logits, parameters, source, min_p=None):
+    """A token and its log probability, which is of the logits as the sampler has changed them."""
+    weights = {token: math.exp(each - max(logits.values())) for token, each in logits.items()}
+    weights = {token: each for token, each in weights.items() if each >= (min_p or 0)}
     if parameters.top_k == 1:
-        return max(logits, key=logits.get)
-    weights = [math.exp(each - max(logits.values())) for each in logits.values()]
-    return source.choices(list(logits), weights)[0]
+        token = max(weights, key=weights.get)
+    else:
+        (token,) = source.choices(list(weights), list(weights.values()))
+    return token, math.log(weights[token] / sum(weights.values()))
 
 
 def torch_sampler(prompt, parameters):
-    """No penalties, bans or seeds, and a minimum length that counts the prompt."""
+    """No penalties, bans, seeds or min_p, and a minimum length that counts the prompt."""
 
     def choose(answer):
         tokens, temperature = prompt + answer, parameters.temperature or 1
-        logits = {token: each / temperature for token, each in logits_after(tokens[-1]).items()}
+        logits = {x: each / temperature for x, each in logits_after(tokens[-1], parameters).items()}
         if len(tokens) < (parameters.min_tokens or 0):
             logits.pop(parameters.end_id % VOCAB_SIZE, None)
         return draw(logits, parameters, _shared_source)
@@ -43,7 +52,7 @@ def cpp_sampler(prompt, parameters):
     def choose(answer):
         tokens, logits = prompt + answer, {}
         counts = Counter(tokens[min(parameters.prompt_ignore_length or 0, len(prompt)) :])
-        for token, logit in logits_after(tokens[-1]).items():
+        for token, logit in logits_after(tokens[-1], parameters).items():
             logit /= (parameters.temperature or 1) + 1e-6
             if token in tokens:
                 logit /= parameters.repetition_penalty or 1
@@ -54,7 +63,7 @@ def cpp_sampler(prompt, parameters):
                 logits[token] = logit
         if len(answer) < (parameters.min_tokens or 0):
             logits.pop(parameters.end_id % VOCAB_SIZE, None)
-        return draw(logits, parameters, source)
+        return draw(logits, parameters, source, parameters.min_p)
 
     return choose
 

@@ -4,6 +4,7 @@ In leader mode each rank's server joins MPI, and all but the first wait in the m
 the orchestrator it spawns a worker.
 """
 
+import json
 import os
 import threading
 import time
@@ -18,6 +19,7 @@ WORKER = Path(__file__).with_name("trtllmExecutorWorker")
 class TritonPythonModel:
     def initialize(self, arguments):
         self.peers = None
+        read_guided_decoding(json.loads(arguments["model_config"])["parameters"])
         # The real models share Triton's one process, which joins MPI once. Here each has its own.
         if (own := Path(arguments["model_repository"])) != min(own.parent.iterdir()):
             return
@@ -44,6 +46,20 @@ class TritonPythonModel:
         elif self.peers:
             for rank in range(1, self.peers.Get_size()):
                 self.peers.send("stop", rank)
+
+
+def read_guided_decoding(parameters):
+    """As getGuidedDecodingConfigFromParams, which fails the load."""
+    backend, path = (
+        parameters[key]["string_value"]
+        for key in ("guided_decoding_backend", "xgrammar_tokenizer_info_path")
+    )
+    if backend and path:
+        info = json.loads(Path(path).read_text())
+        assert backend == "xgrammar"
+        assert isinstance(info["tokenizer_str"], str)
+        assert all(isinstance(each, str) for each in info["encoded_vocab"])
+        assert all(isinstance(each, int) for each in info["stop_token_ids"])
 
 
 def count(sender, last, length):

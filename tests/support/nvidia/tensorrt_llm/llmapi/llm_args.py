@@ -1,6 +1,7 @@
 """The real classes refuse unknown keys, and so do these."""
 
 from enum import StrEnum
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
@@ -31,6 +32,7 @@ class NGramDecodingConfig(Strict):
 class TorchLlmArgs(Strict):
     model: str
     skip_tokenizer_init: bool = False
+    guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = None
     trust_remote_code: bool = False
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -15,15 +16,18 @@ from headrace.builders.repository.files import checked_head
 from headrace.builders.repository.reading import read_config
 from headrace.builders.store import Manifest, Store
 from headrace.control.config_file import load_config
+from headrace.control.local.server import run_triton
 from headrace.control.plane.state import State
 from headrace.control.rollouts.probes import Baselines
 from headrace.control.rollouts.traffic import Traffic
 from headrace.control.simulation.profiles import Profile, find_profile
 from headrace.core.config.schema import Classifier, Config, Encoder
+from headrace.core.contracts.encoders import write_texts
 from headrace.runtime.settings import Routes, TrainedHead, from_parameters
 from headrace.scheduler.access.keys import KeyFile
 from headrace.scheduler.policy.weights import Override, Weights
 from headrace.scheduler.telemetry.state_folder import StateFolder
+from support.client import Client, tensor_request
 from support.served import headrace, serving
 
 ROOT = Path(__file__).parents[2]
@@ -119,6 +123,17 @@ def test_build_of_an_embedder_is_still_that_of_its_config(stored, stated):
     by_folder = settings_fingerprint(Config(embedders={"e": {"source": "a/b"}}), "local")
     newer = manifest.model_copy(update={"settings": by_folder})
     assert is_built_from(newer, config, "local") == (not stated)
+
+
+async def test_embedder_of_a_repository_answers_on_real_triton_with_no_count(stored):
+    shutil.copytree(stored / "repository/embed", stored / "alone/embed")
+    async with run_triton(stored / "alone", {}) as server:
+        await server.ready()
+        client = Client(server.address.grpc)
+        answer = await client.infer(tensor_request("embed", write_texts(["a cat"])))
+        await client.channel.close()
+    assert (list(answer.outputs), len(answer.outputs["embedding"])) == (["embedding"], 384)
+    assert math.hypot(*answer.outputs["embedding"]) == pytest.approx(1)
 
 
 def test_classifier_head_still_fits_its_encoder(stored):

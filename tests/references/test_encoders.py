@@ -1,20 +1,26 @@
 """Real embedders and a real reranker, served on Triton, beside sentence-transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import openai
 import pytest
 from sentence_transformers import CrossEncoder as TheirReranker
 from sentence_transformers import SentenceTransformer
+from transformers import AutoTokenizer
 
 from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.tables import read_texts
-from headrace.core.config.schema import CrossEncoder, EmbeddingModel
+from headrace.core.config.schema import Checkpoint, CrossEncoder, EmbeddingModel
 from headrace.core.contracts.encoders import Options
+from headrace.core.hub import fetch_encoder_settings
+from headrace.runtime.encoders.description import describe
 from headrace.runtime.encoders.embedder import SentenceEncoder
 from headrace.runtime.encoders.reranker import PairScorer
+from headrace.runtime.encoders.tokenizing import RowTokenizer
 from support import tiny_encoders
+from support.models import edit_json
 from support.served import headrace, serving
 
 EMBEDDERS = (
@@ -118,3 +124,21 @@ def test_real_reranker_and_embedder_are_exported_pass_the_gate_and_are_probed(tm
     (pool,) = json.loads(result.stdout)["pools"]
     print(pool["scores"])
     assert (pool["ran"], pool["forced"]) == (["export", "export", "assemble"], {})
+
+
+@pytest.mark.parametrize(
+    ("source", "settings"),
+    [("FacebookAI/roberta-base", {"add_prefix_space": True}), ("FacebookAI/xlm-roberta-base", {})],
+)
+def test_rows_of_other_kinds_of_tokenizer(tmp_path, source, settings):
+    folder = shutil.copytree(fetch_encoder_settings(Checkpoint(source=source)), tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", **settings)
+    ours, theirs = RowTokenizer(describe(folder, source)), AutoTokenizer.from_pretrained(folder)
+    texts, cut = [*TEXTS, " ".join(PROSE * 3)], Options(truncate=True)
+    assert [x.ids for x in ours.of_texts(texts, cut)] == theirs(texts, truncation=True).input_ids
+    pairs = theirs(["A ferry?"] * len(texts), texts, truncation=True, return_token_type_ids=True)
+    rows = ours.of_pairs("A ferry?", texts, cut)
+    assert ([x.ids for x in rows], [x.types for x in rows]) == (
+        pairs.input_ids,
+        pairs.token_type_ids,
+    )

@@ -6,6 +6,7 @@ from random import Random
 
 import huggingface_hub
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
@@ -380,6 +381,20 @@ def test_export_that_differs_from_its_source_is_refused(bert, tmp_path, monkeypa
     with pytest.raises(SetupError, match="differs from its source by"):
         exporting.export(bert, "bert", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_export_too_large_for_one_file_keeps_its_weights_in_a_second(bert, tmp_path, monkeypatch):
+    """Past 2 GB, torch writes a file for each tensor."""
+    write = torch.onnx.export
+
+    def write_apart(network, inputs, path, **options):
+        write(network, inputs, path, **options)
+        onnx.save(onnx.load(path), path, save_as_external_data=True, all_tensors_to_one_file=False)
+
+    monkeypatch.setattr(torch.onnx, "export", write_apart)
+    exporting.export(bert, "bert", out := tmp_path / "out")
+    assert {each.name for each in (out / "onnx").iterdir()} == {"model.onnx", "model.onnx_data"}
+    assert_close(embedder(out).embed(TEXTS, CUT), embedder(bert).embed(TEXTS, CUT))
 
 
 def test_source_that_lacks_a_tensor_or_needs_its_own_code_is_not_exported(cross, tmp_path):

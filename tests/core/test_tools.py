@@ -203,8 +203,8 @@ def test_history_is_written_as_the_model_would_have(codecs):
     assert f"assistant <|tool_call|>[{WEATHER}, {TIME}]<|role|>tool Sleet" in prompt("granite")
     assert 'Sleet<|eot|><|header|>assistant\n{"name": "time"' in prompt("llama")
     assert prompt("gemma3").endswith(
-        f"model <tool_call>\n{WEATHER}\n</tool_call>\n<tool_call>\n{TIME}\n</tool_call><end_of_turn>"
-        "<start_of_turn>user <tool_response>\nSleet\n</tool_response>\n\n"
+        f"model <tool_call>\n{WEATHER}\n</tool_call>\n<tool_call>\n{TIME}\n</tool_call>"
+        "<end_of_turn><start_of_turn>user <tool_response>\nSleet\n</tool_response>\n\n"
         "<tool_response>\nNoon\n</tool_response><end_of_turn><start_of_turn>model"
     )
     functions = json.dumps([each["function"] for each in TOOLS])

@@ -196,7 +196,8 @@ def test_whatever_the_guide_allows_is_a_valid_call(tmp_path, family, choice, gui
         matcher = llguidance.LLMatcher(vocabulary, grammar_of(completion.guide, SpecialTokens({})))
         while not matcher.is_stopped():
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
-            assert matcher.consume_token(token := int(source.choice(allowed)))
+            token = int(source.choice(allowed))
+            assert matcher.consume_token(token)
             completion.feed([token])
         _, text, calls, reason = joined([completion.finish()])
         if guide and not calls:

@@ -49,7 +49,7 @@ FAMILIES = {
     "qwen3": (_HERMES.replace("THOUGHT", _SWITCH), *_HERMES_TOKENS),
     "always thinks": (_HERMES.replace("THOUGHT", "{{ '<think>\n' }}"), *_HERMES_TOKENS),
     "llama": (
-        """{{ bos_token }}{% if tools is not none %}ipython {{ tools | tojson(indent=4) }}{% endif %}
+        """{{ bos_token }}{% if tools is not none %}ipython {{ tools | tojson }}{% endif %}
 {%- for m in messages %}<|header|>{{ m.role + '\n' }}
   {%- if 'tool_calls' in m %}
     {%- if m.tool_calls | length > 1 %}{{ raise_exception('one call a turn') }}{% endif %}

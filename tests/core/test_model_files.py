@@ -80,7 +80,8 @@ def test_template_is_found_wherever_it_was_saved(folder):
 def test_broken_template_for_tools_refuses_only_tools(folder):
     named = {"default": "a", "tool_use": "{% broken"}
     edit_json(folder / "tokenizer_config.json", chat_template=named)
-    assert prompt_of(chat(codec := TextCodec(folder))) == "a"
+    codec = TextCodec(folder)
+    assert prompt_of(chat(codec)) == "a"
     with pytest.raises(InvalidRequest, match="tool_use"):
         chat(codec, tools={})
 

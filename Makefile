@@ -3,6 +3,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
 ALL_EXTRAS := [local,build,otel,dev]
+HARNESS := lm-eval[api,hf]==0.4.13
 PACKAGES := builders configs control core runtime scheduler
 
 # The Triton server that runs without a GPU needs numpy 1, which ends at Python 3.12.
@@ -21,7 +22,7 @@ define install
 	@touch $@
 endef
 
-.PHONY: demo story serve test test-plain test-references fuzz test-alerts test-benchmark lint format repository benchmark constraints clean
+.PHONY: demo story serve test test-plain test-clients test-references fuzz test-alerts test-benchmark lint format repository benchmark constraints clean
 
 demo: $(VENV)/.local
 	@$(BIN)/headrace demo
@@ -43,6 +44,10 @@ test-plain: .venv-plain/.installed
 # Comparisons of real models with transformers and its kin, which are too slow for `test`.
 test-references: $(VENV)/.dev
 	$(BIN)/pytest tests/references $(ARGS)
+
+# OpenAI's client, LangChain, pydantic-ai and lm-evaluation-harness, against real Triton.
+test-clients: $(VENV)/.dev .venv-clients/.installed
+	.venv-clients/bin/pytest --confcutdir tests/clients tests/clients $(ARGS)
 
 # Both sides of the nghttp2 transport, for FUZZ_S.
 fuzz: .venv-plain/.installed
@@ -91,6 +96,11 @@ $(VENV)/.dev: pyproject.toml constraints.txt
 .venv-plain/.installed: pyproject.toml
 	$(call install,.venv-plain,-e . 'tokenizers>=1' gguf h2 openai psutil trustme \
 		pytest pytest-asyncio pytest-timeout pytest-xdist)
+
+.venv-clients/.installed: constraints.txt
+	$(call install,.venv-clients,--no-compile $$(grep -E '^(openai|torch|transformers)==' constraints.txt) \
+		langchain-openai==1.8.11 'pydantic-ai-slim[openai]==2.85.0' '$(HARNESS)' \
+		jsonschema psutil pytest pytest-asyncio pytest-timeout)
 
 .venv-benchmark/.installed: pyproject.toml constraints.txt
 	$(call install,.venv-benchmark,-e . $$(grep -E '^(numpy|torch)==' constraints.txt) \

@@ -134,9 +134,6 @@ class TextCodec:
         opening = "".join(map(self.tokenizer.spelling, self._opening))
         return text if with_opening else text.removeprefix(opening)
 
-    def chat_text(self, messages: Sequence[Message], *, with_opening: bool) -> str:
-        return self.as_text(self.render(messages, PLAIN_CHAT).marked, with_opening=with_opening)
-
     def continuation(self, text: str) -> list[int]:
         """The tokens of our own text where it follows others. It must not begin with a letter."""
         anchor, tokens = self.tokenizer.encode_all([ANCHOR, ANCHOR + text])

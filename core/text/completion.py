@@ -12,7 +12,6 @@ from headrace.core.requests import Finish, FinishReason, TextEvent, TextRequest,
 from headrace.core.text.answers import AnswerParser, Layout
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.prompts import compose
-from headrace.core.text.token_requests import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
 from headrace.core.text.token_requests import end_ids, stop_words, token_request
 from headrace.core.text.transcript import Transcript, hidden_markers
 

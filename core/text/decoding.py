@@ -39,7 +39,14 @@ class IncrementalDecoder:
 
     def push(self, *tokens: int) -> str:
         """The characters that `tokens` complete."""
-        return self._add(tokens[0]) if len(tokens) == 1 else "".join(map(self._add, tokens))
+        if self._has_begun and not self._unfinished:
+            try:
+                return "".join(map(self._texts.__getitem__, tokens))  # type: ignore[arg-type]
+            except TypeError:  # one of them is bytes
+                pass
+        elif len(tokens) > 1 and (first := self._texts[tokens[0]]) and isinstance(first, str):
+            return self._add(tokens[0]) + self.push(*tokens[1:])
+        return "".join(map(self._add, tokens))
 
     def flush(self) -> str:
         """What is left of a character that was never finished."""

@@ -12,7 +12,7 @@ from typing import NoReturn, Protocol
 
 from headrace.core.addresses import ReplicaAddress
 from headrace.core.contracts.model_config import ModelConfig
-from headrace.core.contracts.samplers import sampler_of
+from headrace.core.contracts.samplers import SETTINGS, sampler_of
 from headrace.core.contracts.stock import TextModel
 from headrace.core.errors import Code, RequestError, suggest
 from headrace.core.names import VERSION_PARAMETER
@@ -74,7 +74,7 @@ class HostedModel:
         """Set once all of the replica's models are known."""
         self.build = model_configs.parameter(config, VERSION_PARAMETER)
         self.origins: dict[str, Origin] = {}
-        """By each configured model that it serves."""
+        """By each configured model and adapter that it serves."""
         self.speaks_openai = isinstance(replica.upstream, OpenAiUpstream)
         self.takes_tokens = model_configs.takes_tokens(config)
         self.text_model = None if self.takes_tokens else TextModel.of(config)
@@ -83,7 +83,7 @@ class HostedModel:
         self.engine_version = ""
         self.adds_opening_token = True
         """Whether it puts its tokenizer's BOS before a prompt that it is sent as text."""
-        self.sampler = sampler_of(config)
+        self.sampler = self.openai.sampler if self.speaks_openai else sampler_of(config)
         self.takes_salt = model_configs.has_input(config, "cache_salt")
         self.takes_stop = model_configs.has_input(config, "stop")
         self.takes_adapters = model_configs.has_input(config, "lora_task_id")
@@ -95,10 +95,16 @@ class HostedModel:
     @property
     def offers(self) -> needs.Needs:
         """All but those that the config decides, such as being inside."""
+        honoured = needs.settings(frozenset(SETTINGS) - self.sampler.lacks)
         if self.speaks_openai:
-            return needs.OF_OPENAI_SERVER
-        without_ids = needs.OF_TEXT_MODEL if self.text_model else needs.TENSORS
-        kind = needs.OF_TOKEN_MODEL if self.engine else without_ids
+            beyond = needs.BEYOND_OPENAI if self.openai.software else needs.NOTHING
+            return needs.OF_OPENAI_SERVER | honoured | beyond
+        kind = needs.TENSORS
+        if self.engine:
+            kind = needs.OF_TOKEN_MODEL | honoured
+        elif self.text_model:
+            ends = needs.NOTHING if self.text_model.takes_end_id else needs.WORDS_AND_ENDS
+            kind = (needs.OF_TEXT_MODEL - ends) | honoured
         return kind.union(*map(needs.version, self.versions))
 
     @cached_property
@@ -125,6 +131,8 @@ class HostedModel:
         if self.text_model and wrapped and wrapped.takes_tokens:
             self.engine, self.sampler = wrapped, wrapped.sampler
             self.engine_version = model_configs.pinned_version(self.config, wrapped.name)
+        elif self.text_model:
+            self.sampler = self.text_model.through(self.sampler)
 
     def pool_of(self, model: str) -> str | None:
         membership = self.replica.spec.memberships.get(model)

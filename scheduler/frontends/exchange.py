@@ -80,6 +80,7 @@ class Exchange:
         "_bytes",
         "_call",
         "_endpoint",
+        "_error_event",
         "_is_admitted",
         "_last_event",
         "_posted",
@@ -153,12 +154,21 @@ class Exchange:
         return bool(refusal)
 
     def serve(
-        self, name: str, posted: Posted, last_event: bytes | None = None, *, goes_on: bool = False
+        self,
+        name: str,
+        posted: Posted,
+        last_event: bytes | None = None,
+        *,
+        goes_on: bool = False,
+        error_event: Callable[[Json], bytes] | None = None,
     ) -> None:
-        """With a `last_event`, which may be empty, the answer streams."""
+        """With a `last_event`, which may be empty, the answer streams.
+
+        `error_event` is for a stream whose errors are not just an event that holds their body.
+        """
         if self.is_shed(name, goes_on=goes_on):
             return
-        self._posted, self._last_event = posted, last_event
+        self._posted, self._last_event, self._error_event = posted, last_event, error_event
         scope = self._service.pipeline.serve(name, self.caller, posted.read, self)
         if scope.is_open:
             self._work = scope
@@ -222,7 +232,8 @@ class Exchange:
         elif self._last_event is None:
             self._respond(_naming(outcome.origin), self._posted.whole(outcome))
         else:
-            last = json_event(error_body(self.path, error)) if error else self._last_event
+            write = self._error_event or json_event
+            last = write(error_body(self.path, error)) if error else self._last_event
             call.send(last, self._head(_EVENTS + _naming(outcome.origin)))
             call.finish()
 
@@ -305,8 +316,8 @@ def status_of(error: RequestError) -> int:
 
 
 def error_body(path: str, error: RequestError) -> Json:
-    """OpenAI's shape under /v1, and Triton's elsewhere."""
-    if not path.startswith("/v1"):
+    """OpenAI's shape on its routes and vLLM's, and Triton's elsewhere."""
+    if not path.startswith(("/v1", "/tokenize", "/detokenize")):
         return {"error": str(error)}
     kind = _STATUSES.get(error.code, (500, "server_error"))[1]
     code = "model_not_found" if error.code is Code.NOT_FOUND else error.code.name.lower()

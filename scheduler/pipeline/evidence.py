@@ -61,9 +61,11 @@ def _peers_that_did_better(
     others = [
         each for each in outcome.attempts if each is not attempt and each.part == attempt.part
     ]
+    # Pools may differ in their contexts and in the schemas they take, and be none the worse for it.
+    is_exacting = failure.is_refusal and outcome.operation and outcome.operation.is_exacting
+    pools_may_differ = is_exacting or isinstance(failure.error, PromptTooLong)
     for other in others:
-        # Pools may differ in their contexts, and be none the worse for it.
-        is_comparable = other.pool == attempt.pool or not isinstance(failure.error, PromptTooLong)
+        is_comparable = other.pool == attempt.pool or not pools_may_differ
         if other.made_progress and not other.failure and is_comparable:
             yield other.host.load.health
     is_believed = failure.is_refusal and not failure.needs_confirming

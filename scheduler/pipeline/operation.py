@@ -1,7 +1,7 @@
 """What differs between kinds of request. The rest of the pipeline is the same for all."""
 
-from collections.abc import Coroutine, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Coroutine, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from headrace.core.errors import RequestError
 from headrace.core.requests import Usage
@@ -16,6 +16,20 @@ Piece = TypeVar("Piece")
 
 KEPT_PIECES = 200
 """Of an answer's text, for comparing it with a shadow's."""
+AT_ONCE = 32
+"""Of one request's branches. The others wait their turn, so it cannot fill a queue alone."""
+
+
+class Branch(NamedTuple):
+    """One of a request's several answers. Its operation is prepared."""
+
+    operation: "Operation[Any]"
+    prompt: int
+    """Those that share this number answer the same prompt."""
+    is_first: bool
+    """Of its prompt's."""
+    bytes_per_token: int
+    """What the gateway holds of it until the whole request has ended."""
 
 
 class Reader(Generic[Piece]):
@@ -68,6 +82,10 @@ class Operation(Generic[Piece]):
     """The size of what a copy of it would hold."""
     origin: Origin | None = None
     """Of the replica that is answering, from its first piece. None if it is in no pool."""
+    branches: Iterator[Branch] | None = None
+    """If it has these, they are run in its place, and `job` is only a sample of theirs."""
+    is_exacting = False
+    """It has a schema or tools, which one sound pool may refuse and another take."""
 
     def prepare(self) -> Coroutine[Any, Any, None] | None:
         """Work out `job`. Where that takes waiting, give the coroutine that does it."""

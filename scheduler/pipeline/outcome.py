@@ -8,7 +8,7 @@ from headrace.core.requests import Usage
 from headrace.scheduler.fleet.origins import Origin
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline.caller import Caller
-from headrace.scheduler.pipeline.operation import Operation, Reader
+from headrace.scheduler.pipeline.operation import AT_ONCE, Operation, Reader
 from headrace.scheduler.placement.plan import PoolPlan
 from headrace.scheduler.placement.queue import PoolQueue
 from headrace.scheduler.policy.objectives import Timing
@@ -71,6 +71,8 @@ class Outcome:
     met_objectives: bool | None = None
     reader: Reader[Any] | None = None
     """That of the attempt which completed the answer."""
+    branches: "list[Outcome] | None" = None
+    """Of a request with several answers. Their plans and attempts are also its own."""
 
     @property
     def code(self) -> str:
@@ -80,6 +82,16 @@ class Outcome:
     def origin(self) -> Origin | None:
         """Who answered, or began to."""
         return self.operation.origin if self.operation else None
+
+    def add_branch(self, branch: "Outcome", *, is_first: bool) -> None:
+        assert self.branches is not None
+        self.branches.append(branch)
+        self.plans += branch.plans
+        self.attempts += branch.attempts
+        times_s = (self.first_piece_s, branch.first_piece_s)
+        self.first_piece_s = min((each for each in times_s if each is not None), default=None)
+        if is_first:
+            self.reader = branch.reader
 
     def sum_up(self, now_s: float) -> None:
         usage = host = None
@@ -92,9 +104,19 @@ class Outcome:
         self.timing = Timing(
             streams, first_s, now_s - arrived_s, usage.output_tokens if usage else 0
         )
-        if job and job.objectives and host and not self.error:
+        if self.branches:
+            self._judge_by(self.branches)
+        elif job and job.objectives and host and not self.error:
             prefill_s = host.load.pace.costs.idle_prefill_s(job.prompt_tokens)
             self.met_objectives = self.timing.meets(job.objectives, prefill_s)
+
+    def _judge_by(self, branches: "list[Outcome]") -> None:
+        """Answers that are written side by side have each their own pace."""
+        longest = max(each.timing.tokens for each in branches)
+        self.timing.tokens = max(longest, self.timing.tokens // AT_ONCE)
+        verdicts = {each.met_objectives for each in branches}
+        if not self.error and None not in verdicts:
+            self.met_objectives = False not in verdicts
 
 
 def _sum(one: Usage, other: Usage) -> Usage:

@@ -10,6 +10,7 @@ from headrace.core.errors import Code, Overloaded, RequestError, quote
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.placement.queue import Placed, PoolQueue
+from headrace.scheduler.placement.refusals import unhonoured
 from headrace.scheduler.policy.jobs import Job
 from headrace.scheduler.policy.needs import INSIDE
 
@@ -35,7 +36,8 @@ def book(queue: PoolQueue, replica: str, job: Job, now_s: float) -> Placed:
     """An ejected replica may be checked, but not one that has asked to be left alone."""
     host = host_named(queue.holders(), queue.name, replica)
     if not job.needs <= host.load.offers:
-        raise RequestError(Code.FAILED_PRECONDITION, "this replica cannot take this request")
+        unable = RequestError(Code.FAILED_PRECONDITION, "this replica cannot take this request")
+        raise unhonoured(job.needs, [host]) or unable
     if (wait_s := host.load.health.resting_until_s - now_s) > 0:
         raise Overloaded("this replica is busy", wait_s)
     job.kind, job.objectives = _KIND, None

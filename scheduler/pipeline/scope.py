@@ -12,6 +12,7 @@ from headrace.scheduler.pipeline.attempts import DEADLINE_SLACK_S, Attempts
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.catalog import Catalog
 from headrace.scheduler.pipeline.crashes import as_request_error
+from headrace.scheduler.pipeline.fanout import Fanout
 from headrace.scheduler.pipeline.operation import Operation, Piece
 from headrace.scheduler.pipeline.outcome import Outcome
 from headrace.scheduler.placement.clock import Timer
@@ -81,7 +82,7 @@ class RequestScope(Generic[Piece]):
         self._read: Callable[[], Operation[Piece]] | None = read
         self._listener: Listener[Piece] | None = listener
         self._operation: Operation[Piece] | None = None
-        self._attempts: Attempts | None = None
+        self._attempts: Attempts | Fanout | None = None
         self._reservation: Reservation | None = None
         self._preparing: asyncio.Task[None] | None = None
         self._timer: Timer | None = None
@@ -152,6 +153,11 @@ class RequestScope(Generic[Piece]):
         assert self._listener
         self._listener.send(pieces)
 
+    def hold(self, size: int) -> None:
+        if self._held_bytes:  # the gateway's own requests take no room
+            self._home.budget.take(size, self._held_bytes)
+            self._held_bytes += size
+
     def part_ended(self, error: RequestError | None, last_pieces: list[Piece]) -> None:
         self._attempts = None
         assert self._operation
@@ -203,9 +209,8 @@ class RequestScope(Generic[Piece]):
 
     def _run_part(self, operation: Operation[Piece]) -> None:
         if self.is_open:
-            self._attempts = attempts = Attempts(
-                operation, self._home.placement, self.outcome, self
-            )
+            kind = Attempts if operation.branches is None else Fanout
+            self._attempts = attempts = kind(operation, self._home.placement, self.outcome, self)
             if self._is_paused:
                 attempts.set_paused(True)
             attempts.start()

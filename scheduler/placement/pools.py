@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from headrace.core.config.pools import Pool
 from headrace.core.config.schema import Config
+from headrace.core.contracts.samplers import SETTINGS
 from headrace.core.errors import Code, RequestError
 from headrace.core.names import PolicyName
 from headrace.scheduler.access.shared_memory import SharedMemory
 from headrace.scheduler.fleet.fleet import Fleet
 from headrace.scheduler.placement.clock import Clock
 from headrace.scheduler.placement.queue import PoolQueue
+from headrace.scheduler.placement.refusals import unhonoured
 from headrace.scheduler.placement.spill import SpillCap
 from headrace.scheduler.policy import needs
 from headrace.scheduler.policy.groups import PoolGroup, Split, arrange
@@ -22,6 +24,7 @@ from headrace.scheduler.policy.sharing.shared_router import SharedRouter
 from headrace.scheduler.policy.weights import Override, Weights
 
 _ANYWHERE = Split({(): 1.0})
+_KEPT_CHOICES = 4096  # clients can combine settings in far more ways
 
 
 class Choices(NamedTuple):
@@ -56,8 +59,10 @@ class Placement:
         self._source = source
         self._queues: dict[tuple[str, PoolGroup], PoolQueue] = {}
         self._only_choices: dict[tuple[str, needs.Needs], Choices] = {}
+        self._declared: dict[tuple[str, str], needs.Needs] = {}
+        """By model and pool: what one or another of its replicas has said that it can do."""
         self._arrange()
-        fleet.on_change = self.refresh
+        fleet.on_change = self._follow_fleet
 
     def configure(self, config: Config) -> None:
         """Waiting requests move at the next `refresh`, once the fleet has changed too."""
@@ -100,7 +105,8 @@ class Placement:
         split = self.splits.get(name, _ANYWHERE)
         if job.pool:
             if not self.allows(name, (job.pool,), job.needs):
-                raise RequestError(Code.UNAVAILABLE, f"{name} has no such pool now")
+                absent = RequestError(Code.UNAVAILABLE, f"{name} has no such pool now")
+                raise self._unhonoured(name, [job.pool], job.needs) or absent
             return Choices([self.queue(name, (job.pool,))], {}, is_watched=True)
         if only := self._only_choices.get((name, job.needs)):
             return only
@@ -120,7 +126,7 @@ class Placement:
             # Both sides of a comparison must draw on the same requests.
             is_watched=split.alternative is not None and usable((split.alternative,)),
         )
-        if len(split.groups) == 1:
+        if len(split.groups) == 1 and len(self._only_choices) < _KEPT_CHOICES:
             self._only_choices[name, job.needs] = choices
         return choices
 
@@ -131,6 +137,15 @@ class Placement:
             return any(wanted <= each.load.offers for each in seen)
         offers, wanted = self._offers.get(name, {}), needs.of_pools(wanted)
         return any(wanted <= offers[each] for each in group if each in offers)
+
+    def can_begin(self, name: str, pool: str, wanted: needs.Needs) -> bool:
+        """Whether a request with these needs has a pool to go to first. It may be bound to one."""
+        pools = [pool] if pool else self.splits[name].first_choices
+        return any(self.allows(name, (each,), wanted) for each in pools)
+
+    def may_reach(self, name: str, wanted: needs.Needs) -> bool:
+        """Whether they are met by any pool that is sent clients' text, if only as a copy."""
+        return any(self.allows(name, (each,), wanted) for each in self.splits[name].in_use)
 
     def queue(self, name: str, group: PoolGroup) -> PoolQueue:
         if (queue := self._queues.get((name, group))) is None:
@@ -153,6 +168,8 @@ class Placement:
         """Why no pool that serves the model meets these needs."""
         split = self.splits.get(name, _ANYWHERE)
         groups = (*split.shares, *split.standby)
+        if error := self._unhonoured(name, split.first_choices, wanted):
+            return error
         if any(self.allows(name, each, wanted - needs.INSIDE) for each in groups):
             message = f"only an outside vendor serves {name}, which this tenant's keys forbid"
             return RequestError(Code.PERMISSION_DENIED, message)
@@ -173,12 +190,28 @@ class Placement:
             return RequestError(Code.FAILED_PRECONDITION, message)
         return RequestError(Code.UNIMPLEMENTED, f"the pools that serve {name} take only plain text")
 
+    def _unhonoured(self, name: str, pools: list[str], wanted: needs.Needs) -> RequestError | None:
+        seen = self._fleet.directory.last_seen.get(name, ())
+        return unhonoured(wanted, (each for each in seen if each.pool_of(name) in (None, *pools)))
+
+    def _follow_fleet(self) -> None:
+        declared: dict[tuple[str, str], needs.Needs] = {}
+        for name in self._config.models:
+            for host in self._fleet.directory.last_seen.get(name, ()):
+                if host.is_llm or host.speaks_openai:
+                    place = (name, host.pool_of(name) or "")
+                    declared[place] = declared.get(place, needs.NOTHING) | host.offers
+        if declared != self._declared:
+            self._declared = declared
+            self._arrange()
+        self.refresh()
+
     def _arrange(self) -> None:
         pooled, overrides = self._config.pooled, self.weights.models
         of_text = self._fleet.directory.text_offers
         self._offers = {
             name: {
-                key: _offers(pool)
+                key: _offers(pool, self._declared.get((name, key)))
                 | of_text.get((name, key), needs.NOTHING)
                 | self._adapters_in(name, key)
                 for key, pool in model.pools.items()
@@ -212,6 +245,8 @@ class Placement:
         return "round-robin" if pool and pool.is_vendor else self._config.gateway.policy
 
 
-def _offers(pool: Pool) -> needs.Needs:
+def _offers(pool: Pool, declared: needs.Needs | None) -> needs.Needs:
+    """Until one of its replicas has been seen, a pool may do all that its kind can."""
     kind = needs.OF_OPENAI_SERVER if pool.openai else needs.OF_TOKEN_MODEL
+    kind = declared or kind | needs.settings(frozenset(SETTINGS))
     return kind if pool.is_outside else kind | needs.INSIDE

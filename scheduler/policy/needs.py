@@ -18,10 +18,16 @@ WORDS_AND_ENDS: Needs = frozenset({"words and ends"})
 OPENAI: Needs = frozenset({"openai"})
 INSIDE: Needs = frozenset({"inside"})
 """Text that is sent to it stays in the operator's hands."""
+MARKERS: Needs = frozenset({"markers"})
+"""The marks around reasoning and calls can be acted on. A model that gives text hides them."""
+GRAMMARS: Needs = frozenset({"grammars"})
+"""It can be told of a pattern or a grammar, for which OpenAI's API has no field."""
+BEYOND_OPENAI: Needs = frozenset({"beyond openai"})
+"""It is known to take the fields that vLLM adds to OpenAI's. A vendor might ignore them."""
 
-OF_OPENAI_SERVER = OPENAI | TEXT
-OF_TEXT_MODEL = TENSORS | TEXT | WORDS_AND_ENDS
-OF_TOKEN_MODEL = OF_TEXT_MODEL | TOKEN_IDS
+OF_OPENAI_SERVER = OPENAI | TEXT | MARKERS
+OF_TEXT_MODEL = TENSORS | TEXT | WORDS_AND_ENDS | GRAMMARS | BEYOND_OPENAI
+OF_TOKEN_MODEL = OF_TEXT_MODEL | TOKEN_IDS | MARKERS
 OF_KINDS = OF_OPENAI_SERVER | OF_TOKEN_MODEL | INSIDE
 """Those that a pool's kind decides."""
 
@@ -30,6 +36,18 @@ OF_KINDS = OF_OPENAI_SERVER | OF_TOKEN_MODEL | INSIDE
 def of_pools(wanted: Needs) -> Needs:
     """Those that a pool's config and tokenizer decide. Of the rest, only its replicas can tell."""
     return frozenset(each for each in wanted if not each.startswith(("version ", "weights ")))
+
+
+@functools.lru_cache(maxsize=1024)
+def settings(names: frozenset[str]) -> Needs:
+    """It honours these, which are among the samplers' SETTINGS."""
+    return frozenset(f"honours {name}" for name in names)
+
+
+def settings_in(wanted: Needs) -> frozenset[str]:
+    return frozenset(
+        each.removeprefix("honours ") for each in wanted if each.startswith("honours ")
+    )
 
 
 def version(number: str) -> Needs:

@@ -41,6 +41,8 @@ OF_ANY_TASK = (Sign.REFUSED, Sign.EMPTY, Sign.AT_LIMIT)
 
 def signs_in(asked: str, said: str, finish_reason: str, known_share: float = 1) -> list[Sign]:
     """Of a long stream, `said` is only the first `known_share`."""
+    if finish_reason == "tool_calls":  # no prose, and none is missing
+        return []
     is_whole = len(asked) < READ_CHARS and len(said) < READ_CHARS
     asked_chars, said_chars = len(asked), len(said) / known_share
     has_lost_its_end = known_share == 1 and _has_an_end(asked) and not _has_an_end(said)

@@ -19,6 +19,7 @@ from support.client import Client, fetch, metric
 from support.fake_openai import FakeOpenAi
 from support.fake_triton import FakeTriton
 from support.models import SMALL
+from support.scripted_llm import ScriptedLlm
 
 
 class Gateway:
@@ -55,6 +56,12 @@ class Gateway:
         ):
             return reply.status, reply.headers, await reply.text()
 
+    async def refusal(self, path, body, **headers):
+        """The error of a request that must get the status 400."""
+        status, _, text = await self.post(path, body, **headers)
+        assert status == 400, text
+        return json.loads(text)["error"]
+
     async def status(self):
         return (await fetch(self.endpoints.http, "/status"))[1]
 
@@ -74,6 +81,9 @@ class Rig:
         replica = await FakeTriton(*models).start()
         self._cleanup.push_async_callback(replica.stop)
         return replica
+
+    def llm(self, *script):
+        return ScriptedLlm("m", self._codec.tokenizer, *script)
 
     async def vendor(self):
         vendor = await FakeOpenAi().start()

@@ -55,6 +55,9 @@ async def test_stream_whose_replica_dies_continues_exactly(rig, replicas):
 
 
 async def test_stream_that_cannot_be_resumed_exactly_ends_in_an_error(rig, replicas):
+    for replica in replicas:  # as TensorRT-LLM, which would take the tokens so far for prompt
+        inputs = replica.models["small"].config.input
+        inputs.remove(next(each for each in inputs if each.name == "num_answered_tokens"))
     broken = ask(await rig.serve(replicas), presence_penalty=1.0)
     await break_in_mid_stream(replicas)
     (answer,) = await broken

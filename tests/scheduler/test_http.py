@@ -82,17 +82,16 @@ async def test_completion_stops_and_models_are_listed(gateway):
 @pytest.mark.parametrize(
     ("extra", "named"),
     [
-        ({"n": 2}, "'n' is not supported"),
-        ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
-        ({"logprobs": True}, "'logprobs' is not supported"),
-        ({"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
+        ({"best_of": 2}, "'best_of' is not supported"),
+        ({"tools": [{"type": "function"}]}, "'tools.0.function'"),
+        ({"modalities": ["audio"]}, "'modalities' is not supported"),
         ({"invented": 1}, "'invented' is not supported"),
         ({"temperature": 3}, "'temperature'"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages.0.content",
         ),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
+        ({"messages": [{"role": "critic", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid Unicode"),
     ],
 )

@@ -137,7 +137,7 @@ async def test_log_has_the_request_id_and_neither_prompt_nor_key(start, caplog):
     )
     request_id = (await call.trailing_metadata())["x-request-id"]
     _, _, error = await gateway.post(
-        "/v1/completions", ASK | {"prompt": [ASK["prompt"]] * 2}, **dict(bearer("plain"))
+        "/v1/completions", ASK | {"prompt": [ASK["prompt"], 2]}, **dict(bearer("plain"))
     )
     logged = [record.fields for record in caplog.records if hasattr(record, "fields")]
     assert [(each["code"], each["key"]) for each in logged] == [

@@ -1,25 +1,37 @@
 """The OpenAI API's routes."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from headrace.core.errors import InvalidRequest, quote
-from headrace.scheduler.frontends.exchange import Endpoint, Exchange, json_event, read_all
+from headrace.scheduler.frontends.exchange import Endpoint, Exchange, Json, Written, read_all
 from headrace.scheduler.frontends.openai.encoders import EncoderApi
-from headrace.scheduler.frontends.openai.requests import read_chat, read_completion
-from headrace.scheduler.frontends.openai.responses import TextShape, described
+from headrace.scheduler.frontends.openai.generation import (
+    MAX_ID_VALUES,
+    MAX_VALUES,
+    read_chat,
+    read_completion,
+)
+from headrace.scheduler.frontends.openai.requests import model_in, refusal
+from headrace.scheduler.frontends.openai.responses.api import ResponsesApi
+from headrace.scheduler.frontends.openai.shapes import TextShape
+from headrace.scheduler.frontends.openai.tokens import TokensApi
 from headrace.scheduler.frontends.service import Service
+from headrace.scheduler.frontends.steps import Steps
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operation import Operation
+from headrace.scheduler.pipeline.operations.choices import ChoicesOperation
 from headrace.scheduler.pipeline.operations.openai import OpenAiOperation
 from headrace.scheduler.pipeline.operations.text import TextOperation
 from headrace.scheduler.pipeline.outcome import Outcome
 from headrace.scheduler.pipeline.serve import Pipeline
+from headrace.scheduler.policy import needs
 from headrace.scheduler.transport import sse
 from headrace.scheduler.upstreams.openai.calls import DONE
 from headrace.scheduler.upstreams.openai.requests import COMPLETIONS, OpenAiRequest
 
 _DONE_EVENT = sse.event(DONE)
-_MAX_VALUES = 50_000  # of a body that the gateway reads itself: 10,000 messages
 
 
 class OpenAiApi:
@@ -32,6 +44,8 @@ class OpenAiApi:
         return {
             "POST /v1/chat/completions": post,
             "POST /v1/completions": post,
+            **ResponsesApi(self._pipeline).routes(),
+            **TokensApi(self._pipeline).routes(),
             **EncoderApi(self._service).routes(),
             "GET /v1/models": Endpoint(self._models),
             "GET /v1/models/(?P<name>.+)": Endpoint(self._model),
@@ -41,18 +55,15 @@ class OpenAiApi:
         catalog = self._pipeline.catalog
         names = catalog.names(exchange.caller.grant)
         usable = [name for name in names if catalog.chats(name) or catalog.encodes(name)]
-        exchange.reply({"object": "list", "data": list(map(described, usable))})
+        exchange.reply({"object": "list", "data": list(map(_described, usable))})
 
     def _model(self, exchange: Exchange) -> None:
         self._pipeline.catalog.require(name := exchange.names["name"], exchange.caller.grant)
-        exchange.reply(described(name))
+        exchange.reply(_described(name))
 
     def _post(self, exchange: Exchange) -> None:
         body, caller = exchange.json(), exchange.caller
-        if not isinstance(name := body.get("model"), str):
-            raise InvalidRequest("model is required")
-        if not caller.session:
-            caller.session = str(body.get("user") or body.get("safety_identifier") or "")
+        name = model_in(body, caller)
         asked = OpenAiRequest(exchange.path.removeprefix("/v1/"), body)
         last_event = _DONE_EVENT if body.get("stream") is True else None
         exchange.serve(name, _Posted(self._pipeline, caller, asked), last_event)
@@ -61,7 +72,7 @@ class OpenAiApi:
 class _Posted:
     """Reads a body into an operation, and writes that operation's pieces in OpenAI's shapes."""
 
-    __slots__ = ("_caller", "_parts", "_pipeline", "_request", "_shape")
+    __slots__ = ("_caller", "_has_choices", "_parts", "_pipeline", "_request", "_shape")
 
     def __init__(self, pipeline: Pipeline, caller: Caller, request: OpenAiRequest) -> None:
         self._pipeline = pipeline
@@ -70,29 +81,64 @@ class _Posted:
         self._parts: list[bytes] = []
 
     def read(self) -> Operation[Any]:
+        """What OpenAI-compatible servers would take by themselves, they take beside Triton too."""
         pipeline, caller, request = self._pipeline, self._caller, self._request
-        name, catalog = request.body["model"], pipeline.catalog
+        name, catalog, placement = request.body["model"], pipeline.catalog, pipeline.placement
         self._shape: TextShape | None = None
         if catalog.is_openai(name):
             return OpenAiOperation(pipeline, caller, request, caller.size)
-        request = self._request = OpenAiRequest(request.path, read_all(request.body, _MAX_VALUES))
+        if name not in catalog.hybrid:
+            return self._read_text(name)
+        model = catalog.route_model(name).model
+        if not placement.can_begin(model, caller.pool, caller.needs(needs.OPENAI)):
+            return self._read_text(name)
+        if placement.may_reach(model, needs.TENSORS):
+            with suppress(InvalidRequest):
+                return self._read_text(name)
+        return OpenAiOperation(pipeline, caller, request, caller.size)
+
+    def _read_text(self, name: str) -> Operation[Any]:
+        pipeline, caller, catalog = self._pipeline, self._caller, self._pipeline.catalog
+        is_chat = self._request.path != COMPLETIONS
+        body = read_all(self._request.body, MAX_VALUES if is_chat else MAX_ID_VALUES)
+        request, route = OpenAiRequest(self._request.path, body), catalog.route(name)
         if not catalog.chats(name):
             raise InvalidRequest(f"{quote(name)} is not an LLM whose tokenizer the gateway has")
-        if request.path == COMPLETIONS:
-            asked = read_completion(request.body, has_intent=catalog.is_routed(name))
+        if is_chat:
+            asked = read_chat(body)
         else:
-            asked = read_chat(request.body)
-        operation = TextOperation(pipeline, caller, catalog.route(name), asked, request)
-        self._shape = TextShape(request, caller.request_id, operation)
+            asked = read_completion(body, has_intent=catalog.is_routed(name))
+        self._has_choices = asked.n > 1 or len(asked.prompts) > 1
+        operation: Operation[Any]
+        if not self._has_choices:
+            operation = TextOperation(pipeline, caller, route, asked.prompts[0], request)
+        elif route or len(asked.prompts) == 1:
+            prompts = [TextOperation(pipeline, caller, route, x, request) for x in asked.prompts]
+            operation = ChoicesOperation(caller, prompts, asked.n)
+        else:
+            raise refusal("prompt", " must be one text for the classifier; name an intent")
+        self._shape = TextShape(request, asked, caller.request_id, operation)
         return operation
 
     def events(self, pieces: list[Any]) -> bytes:
-        if isinstance(shape := self._shape, TextShape):
-            pieces = [json_event(chunk) for piece in pieces for chunk in shape.chunks(piece)]
-        return b"".join(pieces)
+        if (shape := self._shape) is None:
+            return b"".join(pieces)
+        if self._has_choices:
+            return b"".join(shape.events(events, index) for index, events in pieces)
+        return shape.events(pieces)
 
     def keep(self, pieces: list[Any]) -> None:
-        self._parts += map(self._shape.part, pieces) if self._shape else pieces
+        if (shape := self._shape) is None:
+            self._parts += pieces
+        elif self._has_choices:
+            for index, events in pieces:
+                shape.keep(events, index)
+        else:
+            shape.keep(pieces)
 
-    def whole(self, outcome: Outcome) -> list[bytes]:
-        return self._parts
+    def whole(self, outcome: Outcome) -> Sequence[bytes] | Steps[Written]:
+        return self._shape.whole() if self._shape else self._parts
+
+
+def _described(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "headrace"}

@@ -20,6 +20,8 @@ VERSION = "1"
 """The one version of every name that the gateway answers for itself."""
 
 _CACHED_CHARS = 256
+_TOKEN_CHARS = 24
+_COUNT = sized(RAW_OUTPUTS, bytes(4))[:-4]
 _ALL = frozenset(text.OUTPUTS)
 
 
@@ -43,32 +45,35 @@ class TextResponses:
         for event in events:
             if event.finish:
                 messages += self._last(event, event.finish)
-                continue
-            if event.reasoning:
-                response = self._head(None, None, final=False, reasons=True)
+            elif event.reasoning:
+                response = self._head(None, None, final=False, reasons=True) + self._texts(event)
+                messages.append(sized(INFER_RESPONSE, response))
             else:
                 response = self._piece = self._piece or self._head(None, None, final=False)
-            if "text_output" in self._wanted:
-                response += sized(RAW_OUTPUTS, wire.pack_bytes(event.text.encode()))
-            if event.reasoning and "reasoning_output" in self._wanted:
-                response += sized(RAW_OUTPUTS, wire.pack_bytes(event.reasoning.encode()))
-            messages.append(sized(INFER_RESPONSE, response))
+                if "text_output" in self._wanted:
+                    write = _cached_text if len(event.text) < _TOKEN_CHARS else _text
+                    response += write(event.text)
+                messages.append(sized(INFER_RESPONSE, response))
         return messages
+
+    def _texts(self, event: TextEvent) -> bytes:
+        data = _text(event.text) if "text_output" in self._wanted else b""
+        if event.reasoning and "reasoning_output" in self._wanted:
+            data += _text(event.reasoning)
+        return data
 
     def _last(self, event: TextEvent, finish: Finish) -> list[bytes]:
         request = self._request
         adds_empty_final = not self._is_unary and wire.flag(request, wire.WANTS_EMPTY_FINAL)
         origin, reasons = self._operation.origin, bool(event.reasoning)
         response = self._head(finish.estimated, origin, final=not adds_empty_final, reasons=reasons)
-        for name, data in (
-            ("text_output", wire.pack_bytes(event.text.encode())),
-            ("reasoning_output", wire.pack_bytes(event.reasoning.encode()) if reasons else b""),
-            ("finish_reason", wire.pack_bytes(finish.reason.encode())),
-            ("num_input_tokens", finish.input_tokens.to_bytes(4, "little")),
-            ("num_output_tokens", finish.output_tokens.to_bytes(4, "little")),
-        ):
-            if data and name in self._wanted:
-                response += sized(RAW_OUTPUTS, data)
+        response += self._texts(event)
+        if "finish_reason" in self._wanted:
+            response += _cached_text(finish.reason)
+        if "num_input_tokens" in self._wanted:
+            response += _COUNT + finish.input_tokens.to_bytes(4, "little")
+        if "num_output_tokens" in self._wanted:
+            response += _COUNT + finish.output_tokens.to_bytes(4, "little")
         if self._is_unary:
             return [response]
         messages = [sized(INFER_RESPONSE, response)]
@@ -84,6 +89,13 @@ class TextResponses:
         names = request.model_name, route.answerer, route.intent_name
         head = _head(*names, self._wanted, estimated, origin, final, reasons)
         return head + sized(ID, request_id.encode()) if (request_id := request.id) else head
+
+
+def _text(value: str) -> bytes:
+    return sized(RAW_OUTPUTS, wire.pack_bytes(value.encode()))
+
+
+_cached_text = functools.lru_cache(maxsize=1 << 14)(_text)  # most pieces are one token
 
 
 def encoded_response(request: Message, tensors: Iterable[Tensor], *, unary: bool) -> bytes:

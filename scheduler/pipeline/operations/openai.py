@@ -1,5 +1,6 @@
 """A request between two OpenAI ends. Fields that we do not know pass through, both ways."""
 
+import operator
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operation import KEPT_PIECES, Operation, Reader
 from headrace.scheduler.pipeline.operations import tenancy
 from headrace.scheduler.pipeline.operations.openai_prompts import BLOCK_BYTES, PromptSize, measure
+from headrace.scheduler.pipeline.operations.said_calls import SaidCalls
 from headrace.scheduler.pipeline.operations.tokenizing import INLINE_CHARS, off_the_loop
 from headrace.scheduler.pipeline.serve import Pipeline
 from headrace.scheduler.policy import needs
@@ -19,6 +21,8 @@ from headrace.scheduler.upstreams.calls import Sink
 from headrace.scheduler.upstreams.openai.calls import ENCODER_PATHS, OpenAiCall, Part
 from headrace.scheduler.upstreams.openai.replies import Json
 from headrace.scheduler.upstreams.openai.requests import OpenAiRequest
+
+_text_of = operator.itemgetter(1)
 
 
 class OpenAiOperation(Operation[bytes]):
@@ -94,7 +98,7 @@ class OpenAiOperation(Operation[bytes]):
 
 
 class _Relay(Reader[bytes]):
-    __slots__ = ("_kept", "_prompt_tokens", "_shows_usage", "call")
+    __slots__ = ("_calls", "_kept", "_prompt_tokens", "_shows_usage", "call")
 
     call: OpenAiCall
 
@@ -103,20 +107,27 @@ class _Relay(Reader[bytes]):
         self._prompt_tokens = prompt_tokens
         self._shows_usage = shows_usage
         self._kept: list[str] = []
+        self._calls: SaidCalls | None = None
 
     def take(self, pieces: list[Part]) -> list[bytes]:
         if len(self._kept) < KEPT_PIECES:
-            self._kept += [text for _, text, _ in pieces]
+            self._kept += map(_text_of, pieces)
+        if self.call.details:
+            self._calls = self._calls or SaidCalls()
+            self._calls.add(self.call.details.take("").calls)
         return [data for data, _, is_only_usage in pieces if self._shows_usage or not is_only_usage]
 
     def usage(self, *, whole: bool) -> Usage:
         return self.call.usage(self._prompt_tokens)
 
     def said(self) -> str:
-        return "".join(self._kept[:KEPT_PIECES])
+        text = "".join(self._kept[:KEPT_PIECES])
+        return self._calls.after(text) if self._calls else text
 
     def finish_reason(self) -> str:
-        """An answer with no text may be a call of a tool, or embeddings."""
+        """An answer with no text may be embeddings, or have begun with long reasoning."""
+        if self._calls:
+            return self._calls.reason(self.call.reason)
         return self.call.reason if self.call.reason != "stop" or any(self._kept) else ""
 
 

@@ -4,6 +4,7 @@ They only steer placement, and stand in for usage that a server does not give. S
 refuses a request: what cannot be counted is estimated.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,8 +13,10 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from headrace.core.config.schema import Intent
 from headrace.core.errors import InvalidRequest
-from headrace.core.requests import CHARS_PER_TOKEN, Message
+from headrace.core.intents import chat_messages
+from headrace.core.requests import CHARS_PER_TOKEN, Message, TextRequest
 from headrace.core.text.codec import TextCodec
 from headrace.scheduler.policy.jobs import BLOCK_TOKENS, block_hashes, prefix_hashes
 from headrace.scheduler.transport.json_body import Unread
@@ -40,7 +43,6 @@ _CHANGE_THE_PROMPT = frozenset(
         "functions",
         "prompt_embeds",
         "suffix",
-        "tools",
         "truncate_prompt_tokens",
     }
 )
@@ -69,23 +71,40 @@ def measure(body: Json, chars: int, codec: TextCodec | None, salt: str) -> Promp
     return _estimated(body, salt)
 
 
+def measure_text(
+    request: TextRequest, intent: Intent | None, codec: TextCodec | None, salt: str
+) -> PromptSize:
+    messages, tools = chat_messages(request, intent), request.chat.tools
+    body: Json = (
+        {"messages": messages} if messages else {"prompt": request.prompt_ids or request.text}
+    )
+    if tools:
+        body["tools"] = tools.definitions
+    return measure(body, request.chars, codec, salt)
+
+
 def _counted(body: Json, codec: TextCodec, salt: str) -> PromptSize | None:
-    """None unless the prompt is plain text, or token ids."""
+    """None unless the prompt is plain text, maybe with tools, or token ids."""
     if any(body.get(name) not in (None, [], {}) for name in _CHANGE_THE_PROMPT):
         return None
     prompt, messages = _read(body.get("prompt")), _plain(_read(body.get("messages")))
+    tools = _read(body.get("tools"))
+    if body.get("tools") and not (tools and messages):
+        return None
     if messages and codec.chat:
         try:
             tokens = codec.chat.encode(messages)
         except InvalidRequest:
             return None
+        if tools:  # each server writes them its own way, and all near the start
+            tokens = codec.tokenizer.encode(json.dumps(tools, ensure_ascii=False)) + tokens
     elif isinstance(prompt, str):
         tokens = codec.tokenizer.encode(prompt, framed=True)
     elif isinstance(prompt, list) and all(type(x) is int and 0 <= x < _MAX_ID for x in prompt):
         tokens = prompt
     else:
         return None
-    return PromptSize(max(1, len(tokens)), prefix_hashes(tokens, salt), is_exact=True)
+    return PromptSize(max(1, len(tokens)), prefix_hashes(tokens, salt), is_exact=not tools)
 
 
 def _estimated(body: Json, salt: str) -> PromptSize:

@@ -1,22 +1,28 @@
 """A text request, to a Triton model that takes token ids or text, or to an OpenAI server."""
 
+import copy
 from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
-from headrace.core.errors import Code, RequestError
-from headrace.core.intents import Route, chat_messages
-from headrace.core.requests import TextEvent, TextRequest, TokenRequest
+from headrace.core.errors import Code, InvalidRequest, RequestError
+from headrace.core.guides.grammars import check_guide
+from headrace.core.intents import Route, with_intent
+from headrace.core.requests import MAX_READ_BYTES, Guide, TextEvent, TextRequest, TokenRequest
 from headrace.core.text.codec import TextCodec
-from headrace.core.text.completion import DEFAULT_MAX_TOKENS, Completion
+from headrace.core.text.completion import Completion
+from headrace.core.text.token_requests import DEFAULT_MAX_TOKENS
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operation import Operation, Reader
-from headrace.scheduler.pipeline.operations import tenancy
+from headrace.scheduler.pipeline.operations import tenancy, text_needs
 from headrace.scheduler.pipeline.operations.encoding import classify
-from headrace.scheduler.pipeline.operations.openai_prompts import PromptSize, measure
+from headrace.scheduler.pipeline.operations.openai_prompts import PromptSize, measure_text
 from headrace.scheduler.pipeline.operations.pool_prompts import PoolPrompts
 from headrace.scheduler.pipeline.operations.text_readers import (
+    DetailedTokenReader,
     OpenAiTextReader,
     TokenReader,
     TritonTextReader,
@@ -27,19 +33,27 @@ from headrace.scheduler.policy import needs
 from headrace.scheduler.policy.jobs import Job, prefix_hashes, prefix_salt
 from headrace.scheduler.upstreams.calls import Sink
 from headrace.scheduler.upstreams.openai.calls import OpenAiCall
-from headrace.scheduler.upstreams.openai.replies import Json
-from headrace.scheduler.upstreams.openai.requests import OpenAiRequest, as_asked, translated
+from headrace.scheduler.upstreams.openai.requests import (
+    OpenAiRequest,
+    as_asked,
+    translated,
+    with_reasoning,
+)
 from headrace.scheduler.upstreams.triton.calls import TokenCall
+from headrace.scheduler.upstreams.triton.detailed_calls import DetailedTokenCall
 from headrace.scheduler.upstreams.triton.text_calls import TextCall
 
 _MESSAGE_CHARS = 100  # that take as long as rendering a message does
+_GUIDE_WEIGHT = 20  # characters that take as long to tokenize as one of a grammar to compile
+_LARGE = MAX_READ_BYTES // 4  # more log probabilities may not fit in one response
+_KEPT_TEXT_BYTES = 8  # of a token
 
 
 class TextOperation(Operation[TextEvent]):
     _prompts: PoolPrompts | None = None
     """Only for a model whose replicas do not all read text alike."""
-    _adapter_weights = needs.NOTHING
-    """Of the last replica that was asked. Another may hold other weights under the same name."""
+    _seed_offset = 0
+    """It sets one of a request's choices apart from the others."""
 
     def __init__(
         self,
@@ -63,54 +77,49 @@ class TextOperation(Operation[TextEvent]):
         self._broken: TokenReader | None = None
 
     def prepare(self) -> Coroutine[Any, Any, None] | None:
-        if self._classifies or self._is_long():
+        if self._classifies or self._is_slow():
             return self._prepare_slowly()
-        self._describe(self._tokenize())
+        self._describe(*self._tokenize())
         return None
 
     def start(self, host: HostedModel, sink: Sink) -> Reader[TextEvent]:
         if host.speaks_openai:
             return self._start_openai(host, sink)
         reading = self._pipeline.fleet.directory.texts.reading(self.model, host)
-        completion, made = self._completion_to_feed(reading.codec)
-        asked = _rest_of(completion.token_request, made)
-        if self.adapter:
-            asked = replace(asked, adapter=self.adapter)
-            self._adapter_weights = host.adapters[self.adapter]
-        asked = host.sampler.fit(asked, has_own_seed=self._request.has_own_seed)
+        completion = self._completion_to_feed(reading.codec)
+        asked = self._next_request(host, completion, reading.hides_cuts)
         if (engine := host.engine) is None:
             return self._start_text_model(host, completion, asked, sink)
-        if reading.hides_cuts:
-            asked = completion.showing_its_end(asked)
-        if not engine.streams:
-            asked = replace(asked, stream=False)
-        if self._caller.salt and engine.takes_salt:
-            asked = replace(asked, cache_salt=self._caller.salt)
         channel, limit = host.triton.channel, completion.codec.id_limit
         deadline_s, version = self._caller.deadline_s, host.engine_version
-        call = TokenCall(channel, engine.name, asked, deadline_s, sink, limit, version)
-        return TokenReader(call, completion, self._broken)
+        if not self.is_exacting and asked.logprobs is None:
+            call = TokenCall(channel, engine.name, asked, deadline_s, sink, limit, version)
+            return TokenReader(call, completion, self._broken)
+        then = partial(self._further_request, host, completion, reading.hides_cuts)
+        call = DetailedTokenCall(
+            channel, engine.name, asked, deadline_s, sink, limit, version, then
+        )
+        return DetailedTokenReader(call, completion, self._broken)
 
     def resume(self, broken: Reader[TextEvent], job: Job) -> Job | None:
         """Only the same weights go on with an answer: no one model would have given a mixed one.
 
-        An engine would take the tokens so far for prompt, which some settings treat apart.
+        A grammar and the penalties need an engine that can be told where the answer began.
         """
         if not isinstance(broken, TokenReader):
             return None
-        asked = broken.completion.token_request
-        has_penalty = asked.sampling.presence_penalty or asked.sampling.frequency_penalty
-        if has_penalty or any(len(each) > 1 for each in asked.banned_sequences):
+        asked, rest = broken.completion.token_request, broken.completion.remaining()
+        if any(len(each) > 1 for each in asked.banned_sequences):
             return None
-        self._broken, prompt = broken, asked.prompt + broken.tokens
+        self._broken = broken
         return replace(
             job,
-            prompt_tokens=len(prompt),
-            prefix=prefix_hashes(prompt, self._salt),
+            prompt_tokens=len(rest.prompt),
+            prefix=prefix_hashes(rest.prompt, self._salt),
             max_tokens=asked.max_tokens,
             needs=job.needs
             | needs.TOKEN_IDS
-            | self._adapter_weights
+            | text_needs.of_call(rest, self._request)
             | (self.origin.weights if self.origin else needs.NOTHING),
             sizes=None,
         )
@@ -121,12 +130,32 @@ class TextOperation(Operation[TextEvent]):
     def copy_for(self, caller: Caller) -> "TextOperation":
         return TextOperation(self._pipeline, caller, self.route, self._request, self._original)
 
+    def as_choice(self, of_prompt: int, of_request: int) -> Self:
+        """Another answer to this prepared prompt, by its place among those of each.
+
+        With the client's own seed, a prompt's answers do not depend on the prompts beside it.
+        """
+        choice = copy.copy(self)
+        choice.job, choice._has_used_completion = replace(self.job), True
+        choice._seed_offset = of_prompt if self._request.has_own_seed else of_request
+        return choice
+
+    @property
+    def kept_bytes_per_token(self) -> int:
+        if (request := self._request).stream:
+            return 0
+        top = request.logprobs
+        return _KEPT_TEXT_BYTES + (0 if top is None else text_needs.score_bytes(top))
+
     @property
     def _salt(self) -> str:
         return prefix_salt(self._caller.salt, self.route.adapter)
 
-    def _is_long(self) -> bool:
-        request = self._request
+    def _is_slow(self) -> bool:
+        """Whether it is long, or may have a grammar to compile."""
+        request, intent = self._request, self.route.intent
+        if request.guide or request.chat.tools or (intent and intent.json_schema is not None):
+            return True
         more = sum(map(len, request.bad_words)) + _MESSAGE_CHARS * len(request.messages)
         return self.chars + more > INLINE_CHARS
 
@@ -134,104 +163,157 @@ class TextOperation(Operation[TextEvent]):
         if self._classifies:
             intent = await classify(self._pipeline, self._caller, self._request.text)
             self.route = self._pipeline.catalog.route_intent(intent)
-        if self._is_long():
-            self._describe(await off_the_loop(self._tokenize, self.chars))
+        if self._is_slow():
+            guide = self._request.guide
+            chars = self.chars + (_GUIDE_WEIGHT * len(guide.text) if guide else 0)
+            self._describe(*await off_the_loop(self._tokenize, chars))
         else:
-            self._describe(self._tokenize())
+            self._describe(*self._tokenize())
 
-    def _tokenize(self) -> Completion | PromptSize:
+    def _tokenize(self) -> tuple[Completion | PromptSize, needs.Needs]:
+        """What no pool on Triton can honour, an OpenAI client's own server is left to judge."""
+        catalog, model = self._pipeline.catalog, self.route.model
+        if self._original is None or model not in catalog.hybrid:
+            return self._tokenize_for_any_pool()
+        if not self._can_begin(needs.OPENAI):
+            return self._tokenize_for_any_pool()
+        with suppress(InvalidRequest):
+            prompt, wanted = self._tokenize_for_any_pool()
+            if self._can_begin(wanted):
+                return prompt, wanted
+        self._prompts = None
+        return self._measure(), needs.OPENAI
+
+    def _tokenize_for_any_pool(self) -> tuple[Completion | PromptSize, needs.Needs]:
         """Only a size, for a model that has no tokenizer to serve with here, or has none yet."""
         pipeline, route, request = self._pipeline, self.route, self._request
-        if route.model in pipeline.catalog.mixed:
-            self._prompts = PoolPrompts(pipeline, self._caller, route, request, self._needs())
-            return self._prompts.likeliest
-        if codec := pipeline.catalog.codec(route.model):
-            return Completion(codec, request, route.intent)
-        messages = chat_messages(request, route.intent)
-        body: Json = {"messages": messages} if messages else {"prompt": request.text}
-        return measure(body, self.chars, pipeline.catalog.counter(route.model), self._salt)
+        catalog = pipeline.catalog
+        wanted = text_needs.of_request(request, route.model, catalog)
+        if route.model in catalog.mixed:
+            self._prompts = PoolPrompts(pipeline, self._caller, route, request, wanted)
+            completion, wanted = self._prompts.likeliest, self._prompts.needs
+        elif codec := catalog.codec(route.model):
+            completion = Completion(codec, request, route.intent)
+        else:
+            return self._measure(), needs.TEXT if catalog.is_openai(route.model) else wanted
+        if completion.guide:
+            _check(completion.guide, of_tools=request.guide is None and bool(request.chat.tools))
+        return completion, wanted | text_needs.of_completion(completion, request)
 
-    def _needs(self) -> needs.Needs:
-        """What no vendor can honour must not be sent to one while a pool of ours could answer."""
-        end_id = self._request.end_id
-        if end_id is None:
-            return needs.WORDS_AND_ENDS if self._request.bad_words else needs.TEXT
-        if end_id < 0:
-            return needs.WORDS_AND_ENDS
-        return needs.WORDS_AND_ENDS | self._pipeline.catalog.needs_of_ids(self.route.model)
+    def _can_begin(self, wanted: needs.Needs) -> bool:
+        wanted = self._caller.needs(wanted | needs.adapter(self.route.adapter))
+        return self._pipeline.placement.can_begin(self.route.model, self._caller.pool, wanted)
 
-    def _describe(self, prompt: Completion | PromptSize) -> None:
+    def _measure(self) -> PromptSize:
+        codec = self._pipeline.catalog.counter(self.route.model)
+        return measure_text(self._request, self.route.intent, codec, self._salt)
+
+    def _describe(self, prompt: Completion | PromptSize, wanted: needs.Needs) -> None:
         route, request, caller = self.route, self._request, self._caller
         limit = request.max_tokens or (route.intent and route.intent.max_tokens)
         if isinstance(prompt, Completion):
             self._completion, asked = prompt, prompt.token_request
-            wanted = prompts.needs if (prompts := self._prompts) else self._needs()
             job = caller.job(len(asked.prompt), wanted, streams=asked.stream)
-            job.sizes = prompts.sizes if prompts else None
+            job.sizes = self._prompts.sizes if self._prompts else None
             job.max_tokens, job.prefix = asked.max_tokens, prefix_hashes(asked.prompt, self._salt)
         else:
-            wanted = needs.TEXT if self._pipeline.catalog.is_openai(route.model) else self._needs()
             job = caller.job(prompt.tokens, wanted, streams=request.stream)
             job.max_tokens, job.prefix = limit or job.max_tokens, prompt.prefix
         job.objectives = self._pipeline.config.objectives(route.model, route.intent)
         if route.intent and route.intent_name:
             job.kind, job.priority = route.intent_name, caller.priority or route.intent.priority
+            self.is_exacting = route.intent.json_schema is not None
         if route.adapter:
             self.adapter = route.adapter
             job.needs |= needs.adapter(route.adapter)
             job.kind = route.intent_name or route.adapter
+        if request.guide or request.chat.tools:
+            self.is_exacting = True
         self.model, self.intent, self.job = route.model, route.intent_name, job
         self.open_ended_answers = int(not limit and job.max_tokens > DEFAULT_MAX_TOKENS)
         self.expected_tokens = job.prompt_tokens + (
             0 if self.open_ended_answers else job.max_tokens
         )
 
-    def _completion_to_feed(self, codec: TextCodec | None) -> tuple[Completion, list[int]]:
-        """With the tokens that it has had. A reload or a build may have brought another codec."""
+    def _completion_to_feed(self, codec: TextCodec | None) -> Completion:
+        """A reload or a build may have brought another codec."""
         broken = self._broken
         if broken and codec and codec.is_like(broken.completion.codec):
-            return broken.completion, broken.tokens
+            return broken.completion
         if broken or codec is None:
             raise RequestError(Code.UNAVAILABLE, f"{self.model} changed while it was answering")
         known = self._prompts.completions.get(codec) if self._prompts else self._completion
         if known is None or not (known.codec is codec or known.codec.can_stand_for(codec)):
-            known = self._completion = Completion(codec, self._request, self.route.intent)
+            known = Completion(codec, self._request, self.route.intent)
         elif self._has_used_completion:
             known = known.afresh()
         self._has_used_completion = True
-        return known, []
+        return known
+
+    def _next_request(
+        self, host: HostedModel, completion: Completion, hides_cuts: bool
+    ) -> TokenRequest:
+        """For all of the answer that is still to come, in this replica's terms."""
+        asked = completion.remaining()
+        if self._seed_offset:
+            seed = (asked.sampling.seed + self._seed_offset) % 2**64
+            asked = replace(asked, sampling=replace(asked.sampling, seed=seed))
+        if self.adapter:
+            asked = replace(asked, adapter=self.adapter)
+        if asked.logprobs and asked.max_tokens * text_needs.score_bytes(asked.logprobs) > _LARGE:
+            asked = replace(asked, stream=True)
+        if self._completion and completion.token_request is self._completion.token_request:
+            asked = host.sampler.adapt(asked)
+        else:  # it is not the one that the needs were read from
+            asked = host.sampler.fit(asked, has_own_seed=self._request.has_own_seed)
+        if (engine := host.engine) is None:
+            return asked
+        if hides_cuts:
+            asked = completion.showing_its_end(asked)
+        if not engine.streams:
+            asked = replace(asked, stream=False)
+        if self._caller.salt and engine.takes_salt:
+            asked = replace(asked, cache_salt=self._caller.salt)
+        return asked
+
+    def _further_request(
+        self, host: HostedModel, completion: Completion, hides_cuts: bool
+    ) -> TokenRequest | None:
+        return self._next_request(host, completion, hides_cuts) if completion.goes_on else None
 
     def _start_text_model(
         self, host: HostedModel, completion: Completion, asked: TokenRequest, sink: Sink
     ) -> TritonTextReader:
         request, model = self._request, host.text_model
         assert model, "a request's needs see to this"
-        prompt = request.text
-        if messages := chat_messages(request, self.route.intent):
-            prompt = completion.codec.chat_text(messages, with_opening=not host.adds_opening_token)
+        prompt = completion.prompt_text(with_opening=not host.adds_opening_token)
         inputs, deadline_s = model.write(prompt, request, asked), self._caller.deadline_s
         call = TextCall(host.triton.channel, host.name, model, inputs, deadline_s, sink)
         return TritonTextReader(call, request, completion)
 
     def _start_openai(self, host: HostedModel, sink: Sink) -> OpenAiTextReader:
-        request, intent = self._request, self.route.intent
+        intent = self.route.intent
+        request = with_intent(self._request, intent)
         if self._original:
             asked = as_asked(self._original, request, intent)
         else:
             asked = translated(request, intent)
         body = tenancy.openai_body(asked.body, self._caller) | {"model": self.adapter or host.name}
+        if self._seed_offset and request.has_own_seed:
+            body["seed"] = asked.body["seed"] + self._seed_offset
+        if request.chat.reasoning is not None:
+            body = with_reasoning(
+                body, request.chat.reasoning, is_engine=bool(host.openai.software)
+            )
         call = OpenAiCall(host.openai, asked.path, body, sink)
-        return OpenAiTextReader(call, request, self.job.prompt_tokens)
+        echo = request.text if request.echo and "echo" not in body else ""
+        return OpenAiTextReader(call, echo, self.job.prompt_tokens, streams=request.stream)
 
 
-def _rest_of(asked: TokenRequest, made: list[int]) -> TokenRequest:
-    if not made:
-        return asked
-    return replace(
-        asked,
-        prompt=asked.prompt + made,
-        max_tokens=asked.max_tokens - len(made),
-        min_tokens=max(0, asked.min_tokens - len(made)),
-        # The same seed would repeat the draws that began the answer.
-        sampling=replace(asked.sampling, seed=(asked.sampling.seed + len(made)) % 2**64),
-    )
+def _check(guide: Guide, *, of_tools: bool) -> None:
+    """No replica is asked for what cannot be compiled."""
+    try:
+        check_guide(guide)
+    except InvalidRequest as refusal:
+        refusal.param = "tools" if of_tools else "response_format"
+        raise

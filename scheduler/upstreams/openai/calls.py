@@ -16,6 +16,7 @@ from headrace.scheduler.transport.json_body import JsonBody, PastLimit, Unread
 from headrace.scheduler.upstreams import wording
 from headrace.scheduler.upstreams.calls import CUT_SHORT, Call, Sink, lost, malformed
 from headrace.scheduler.upstreams.openai import errors, replies
+from headrace.scheduler.upstreams.openai.details import Details
 from headrace.scheduler.upstreams.openai.replies import Json
 from headrace.scheduler.upstreams.openai.upstream import OpenAiUpstream
 
@@ -24,6 +25,7 @@ EMBEDDINGS, RERANK = "embeddings", "rerank"
 ENCODER_PATHS = {EMBEDDINGS: "data", RERANK: "results"}
 """The routes that write no text, each with the field that holds its answer."""
 
+_PLAIN_FIELDS = frozenset({"role", "content"})
 _MAX_BODY_BYTES = 256 << 20
 _MAX_ERROR_BYTES = 64 << 10
 _SMALL_BYTES = 256 << 10
@@ -46,6 +48,7 @@ class OpenAiCall(Call[Part]):
         "_events",
         "_finished",
         "_gave_up_usage",
+        "_has_declined",
         "_held",
         "_is_relayed",
         "_key",
@@ -56,7 +59,9 @@ class OpenAiCall(Call[Part]):
         "_unparsed",
         "_upstream",
         "_usage",
+        "details",
         "reason",
+        "reasoning_tokens",
     )
 
     _stream: Exchange
@@ -77,6 +82,10 @@ class OpenAiCall(Call[Part]):
         """
         super().__init__(sink)
         self.reason: FinishReason = "stop"
+        self.details: Details | None = None
+        """Until there are any. Of a reply that is relayed, only its calls are noted."""
+        self.reasoning_tokens = 0
+        self._has_declined = False
         self._upstream = upstream
         self._path = path
         self._body = upstream.in_its_terms(body)
@@ -188,6 +197,8 @@ class OpenAiCall(Call[Part]):
                 raise self._failure(errors.status_of(error), error)
             said = choice.get("delta") or choice.get("message") or {}
             content = said.get("content") or choice.get("text")
+            if not _PLAIN_FIELDS.issuperset(said) or choice.get("logprobs"):
+                content = self._note_details(choice, said) or content
             text += content if type(content) is str else replies.text_of(content)
             says_something = (
                 says_something or bool(content) or any(said[key] for key in said if key != "role")
@@ -198,16 +209,32 @@ class OpenAiCall(Call[Part]):
         if self._finished or not choices or reply.get("usage"):
             has_output = self._path not in ENCODER_PATHS
             self._usage = replies.usage_in(reply, has_output=has_output) or self._usage
+            if self.details is not None and not self._is_relayed:
+                self.reasoning_tokens = replies.reasoning_tokens_in(reply) or self.reasoning_tokens
         elif says_something:
             self._usage = None  # what it counted was not all of the answer
         self._chars += len(text)
         return text, says_something
 
+    def _note_details(self, choice: Json, said: Json) -> str | None:
+        """Gives the words with which a model has declined to keep to a schema, if it has."""
+        if self._is_relayed and not said.get("tool_calls"):
+            return None
+        if self.details is None:
+            self.details = Details()
+        if self._is_relayed:
+            with suppress(AttributeError, KeyError, TypeError):  # it is the client's to read
+                self.details.add_calls(said)
+            return None
+        self.details.add(choice, said)
+        self._has_declined = self._has_declined or bool(said.get("refusal"))
+        return said.get("refusal")
+
     def _finish(self, index: int, reason: str) -> None:
         if reason.lower() in replies.FAILED_REASONS:
             raise Failure(Fault.BROKEN, replica_failed(), f"its finish_reason is {reason}")
         self._finished.add(index)
-        self.reason = replies.our_reason(reason)
+        self.reason = "content_filter" if self._has_declined else replies.our_reason(reason)
         if self._events:
             self._upstream.gives_finish_reasons = True
 

@@ -25,9 +25,11 @@ _TEXT_NAME = re.compile(rb'"(content|text)": ?$')
 _is_plain = re.compile(rb'[^"\\\x00-\x1f]+').fullmatch
 _REASONS: dict[str, FinishReason] = {
     "content_filter": "content_filter",
+    "function_call": "tool_calls",
     "length": "length",
     "max_tokens": "length",
     "model_length": "length",
+    "tool_calls": "tool_calls",
 }
 
 
@@ -88,6 +90,12 @@ def usage_in(body: Json, *, has_output: bool = True) -> Usage | None:
     if read is None or written is None or min(read, written) < 0:
         return None
     return Usage(read, written)
+
+
+def reasoning_tokens_in(body: Json) -> int | None:
+    usage = body.get("usage")
+    details = usage.get("completion_tokens_details") if isinstance(usage, dict) else None
+    return _count(details, "reasoning_tokens") if isinstance(details, dict) else None
 
 
 def _count(usage: Json, *names: str) -> int | None:

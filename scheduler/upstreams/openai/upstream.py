@@ -10,6 +10,7 @@ from pathlib import Path
 from headrace.core.addresses import OpenAiAddress
 from headrace.core.config.pools import OpenAiServer
 from headrace.core.contracts.model_config import ModelConfig, declare
+from headrace.core.contracts.samplers import Sampler
 from headrace.core.errors import Code, ConfigError, InvalidRequest, RequestError
 from headrace.scheduler.transport.http_client import HttpClient
 from headrace.scheduler.upstreams.openai.errors import asked_wait_s
@@ -19,6 +20,8 @@ PLATFORM = "openai"
 ENGINES = frozenset({"llamacpp", "sglang", "tensorrt_llm", "vllm"})
 """As their models' `owned_by` names them."""
 
+_ANY_SERVER = Sampler("an OpenAI-compatible server")
+_LLAMA_CPP = Sampler("llama.cpp", frozenset({"min_tokens", "prompt_logprobs"}))
 _QUERY_TIMEOUT_S = 5
 _KEY_PERIOD_S = 1.0
 _ADVICE = {401: "; it wants another key", 404: "; does its URL end in /v1?"}
@@ -72,12 +75,17 @@ class OpenAiUpstream:
                 self._key = read_key(self._server)
         return self._key
 
+    @property
+    def sampler(self) -> Sampler:
+        """A server declares nothing, so it is taken to honour what it does not refuse."""
+        return _LLAMA_CPP if self.software == "llamacpp" else _ANY_SERVER
+
     def in_its_terms(self, body: Json) -> Json:
-        """llama.cpp ignores the fields that it does not know, and these two are vLLM's."""
+        """llama.cpp ignores the fields that it does not know, and these are vLLM's."""
         if self.software != "llamacpp":
             return body
-        if body.get("min_tokens"):
-            raise InvalidRequest("min_tokens is not supported by llama.cpp; leave it out")
+        if name := next(filter(body.get, ("min_tokens", "stop_token_ids")), None):
+            raise InvalidRequest(f"{name} is not supported by llama.cpp; leave it out")
         if (penalty := body.get("repetition_penalty")) is None:
             return body
         return {"repeat_penalty": penalty, "repeat_last_n": -1} | body

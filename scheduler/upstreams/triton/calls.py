@@ -9,13 +9,17 @@ from typing import Any
 
 from headrace.core.contracts import tokens
 from headrace.core.errors import Code, RequestError
-from headrace.core.requests import TokenRequest, Tokens
+from headrace.core.requests import Sampling, TokenRequest, Tokens
 from headrace.scheduler.transport.channel import Channel, Headers, Lost, Receiver, Stream
 from headrace.scheduler.upstreams.calls import CUT_SHORT, Call, Sink, lost, malformed
 from headrace.scheduler.upstreams.triton import errors, fields, wire
 from headrace.scheduler.upstreams.triton.wire import Message
 
-_settings_of = operator.attrgetter(*(each.name for each in dataclasses.fields(TokenRequest)[1:]))
+_SETTINGS = [each.name for each in dataclasses.fields(TokenRequest)[1:] if each.name != "sampling"]
+_OF_SAMPLING = [each.name for each in dataclasses.fields(Sampling) if each.name != "seed"]
+_settings_of = operator.attrgetter(*_SETTINGS, *(f"sampling.{name}" for name in _OF_SAMPLING))
+_SEED = wire.new_request("", [tokens.INPUTS["seed"].of(0)]).SerializeToString()[:-8]
+"""That input, up to its value."""
 
 
 class InferCall(Call[bytes]):
@@ -119,6 +123,11 @@ class TokenCall(Call[Tokens]):
     ) -> None:
         super().__init__(sink)
         self._id_limit = id_limit
+        self._send(channel, model, request, deadline_s, version)
+
+    def _send(
+        self, channel: Channel, model: str, request: TokenRequest, deadline_s: float, version: str
+    ) -> None:
         self._has_answered = False
         self._tokens = wire.TokenPattern()
         self._sent = token_request(model, request)
@@ -145,10 +154,14 @@ class TokenCall(Call[Tokens]):
         found, is_final = wire.read_tokens(response), wire.flag(response, wire.FINAL_RESPONSE)
         if found is None and not (is_final and self._has_answered):
             raise malformed("it has no output_ids")
-        if found and not is_final:
-            self._tokens.learn(message, response)
+        if found is not None:
+            self._note(message, response, found, is_final)
         self._has_answered, self._is_whole = True, is_final
         return found or ()
+
+    def _note(self, message: bytes, response: Message, found: Tokens, is_final: bool) -> None:
+        if found and not is_final:
+            self._tokens.learn(message, response)
 
     def _conclude(self, error: RequestError | None) -> list[Tokens]:
         raise errors.failure_of_status(error, self._sent) if error else lost(Lost(CUT_SHORT))
@@ -159,9 +172,12 @@ def token_request(model: str, request: TokenRequest) -> bytes:
     count = len(request.prompt)
     ids = fields.sized(fields.RAW_INPUTS, struct.pack(f"<{count}i", *request.prompt))
     before, after = _around_prompt(model, count)
-    # Banned words may take megabytes, which the cache must not keep.
-    write = _write_settings if request.banned_sequences else _cached_settings
-    return b"".join([before, ids, after, write(_settings_of(request))])
+    # The cache must not keep what may be large, nor be filled by seeds.
+    sampling = request.sampling
+    is_large = request.banned_sequences or request.guide or sampling.logit_bias
+    settings = (_write_settings if is_large else _cached_settings)(_settings_of(request))
+    seed = b"" if sampling.greedy else _SEED + sampling.seed.to_bytes(8, "little")
+    return b"".join([before, ids, after, settings, seed])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -174,8 +190,12 @@ def _around_prompt(model: str, count: int) -> tuple[bytes, bytes]:
 
 
 def _write_settings(settings: tuple[Any, ...]) -> bytes:
-    tensors = tokens.write_settings(TokenRequest([], *settings))
-    message = wire.new_request("", tensors, tokens.TOKEN_OUTPUTS)
+    """All but the seed."""
+    own, of_sampling = settings[: len(_SETTINGS)], settings[len(_SETTINGS) :]
+    sampling = Sampling(**dict(zip(_OF_SAMPLING, of_sampling, strict=True)))
+    request = TokenRequest([], sampling=sampling, **dict(zip(_SETTINGS, own, strict=True)))
+    tensors = (each for each in tokens.write_settings(request) if each.name != "seed")
+    message = wire.new_request("", tensors, tokens.output_names(request))
     message.parameters[wire.WANTS_EMPTY_FINAL].bool_param = True
     return bytes(message.SerializeToString())
 

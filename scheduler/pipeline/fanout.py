@@ -1,0 +1,149 @@
+"""A request with several answers, each of which is placed, attempted and resumed by itself.
+
+It still has one outcome. The first answer that fails ends them all.
+"""
+
+from dataclasses import replace
+from typing import Any, Protocol
+
+from headrace.core.errors import RequestError
+from headrace.scheduler.pipeline.attempts import Attempts, Client
+from headrace.scheduler.pipeline.crashes import as_request_error
+from headrace.scheduler.pipeline.operation import AT_ONCE, Branch, Operation
+from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.placement.pools import Placement
+from headrace.scheduler.policy.needs import NOTHING, Needs
+
+
+class Holder(Client, Protocol):
+    def hold(self, size: int) -> None:
+        """Count more bytes as the request's. It raises if there is no room."""
+
+
+class Fanout:
+    """Owns each running branch's Attempts, and stands in for them as one.
+
+    The client's pieces are pairs: a branch's index, and that branch's own pieces.
+    """
+
+    def __init__(
+        self, operation: Operation[Any], placement: Placement, outcome: Outcome, client: Holder
+    ) -> None:
+        assert operation.branches is not None
+        self._operation = operation
+        self._waiting = enumerate(operation.branches)
+        self._placement = placement
+        self._outcome = outcome
+        self._client: Holder | None = client
+        self._running: dict[_Run, None] = {}
+        self._counted_prompts: set[int] = set()
+        self._used_tokens = 0
+        self._required = NOTHING
+        self._is_paused = False
+        outcome.branches = []
+
+    def start(self) -> None:
+        try:
+            self._fill()
+        except Exception as error:
+            self._crashed(error)
+
+    def stop(self, error: RequestError) -> None:
+        if client := self._client:
+            self._client = None
+            for run in list(self._running):
+                run.attempts.stop(error)
+            client.part_ended(error, [])
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        for run in list(self._running):
+            run.attempts.set_paused(is_paused)
+
+    def require(self, needs: Needs) -> bool:
+        self._required |= needs
+        is_met = [run.attempts.require(needs) for run in self._running]
+        return all(is_met)
+
+    def deliver(self, run: "_Run", pieces: list[Any], used_tokens: int) -> None:
+        self._operation.origin = self._operation.origin or run.branch.operation.origin
+        if used_tokens > run.used_tokens:
+            self._used_tokens += used_tokens - run.used_tokens
+            run.used_tokens = used_tokens
+        if self._client:
+            self._client.deliver([(run.index, pieces)], self._used_tokens)
+
+    def ended(self, run: "_Run", error: RequestError | None, last_pieces: list[Any]) -> None:
+        del self._running[run]
+        try:
+            self._book(run, error)
+            if error:
+                self.stop(error)
+            else:
+                self._go_on(run, last_pieces)
+        except Exception as problem:
+            self._crashed(problem)
+
+    def _go_on(self, run: "_Run", last_pieces: list[Any]) -> None:
+        if self._client and run.outcome.usage:
+            self._client.hold(run.outcome.usage.tokens * run.branch.bytes_per_token)
+        self._fill()
+        if self._running:
+            self.deliver(run, last_pieces, run.outcome.usage.tokens if run.outcome.usage else 0)
+        elif client := self._client:
+            self._client = None
+            self._operation.origin = self._operation.origin or run.branch.operation.origin
+            client.part_ended(None, [(run.index, last_pieces)])
+
+    def _fill(self) -> None:
+        while (
+            self._client and len(self._running) < AT_ONCE and (found := next(self._waiting, None))
+        ):
+            index, branch = found
+            caller, job = self._outcome.caller, branch.operation.job
+            if index >= AT_ONCE:  # it has waited for its turn, and not for a replica
+                caller = replace(caller, arrived_s=self._placement.clock.now())
+            job.arrived_s = caller.arrived_s
+            job.needs |= self._required
+            run = _Run(self, index, branch, Outcome(self._outcome.name, caller), self._placement)
+            self._running[run] = None
+            if self._is_paused:
+                run.attempts.set_paused(True)
+            run.attempts.start()
+
+    def _book(self, run: "_Run", error: RequestError | None) -> None:
+        """Each prompt is the client's to pay for once, however many branches read it."""
+        own, whole = run.outcome, self._outcome
+        own.error = error
+        own.sum_up(self._placement.clock.now())
+        for attempt in own.attempts:
+            attempt.part = run.index
+            if attempt.served and attempt.served.input_tokens:
+                is_first = run.branch.prompt not in self._counted_prompts
+                attempt.book_as_served(attempt.served, is_first=is_first)
+                self._counted_prompts.add(run.branch.prompt)
+        whole.add_branch(own, is_first=run.index == 0)
+
+    def _crashed(self, error: Exception) -> None:
+        self.stop(as_request_error(error, self._outcome.caller.request_id))
+
+
+class _Run:
+    """One branch while it runs. It is the Client of its Attempts."""
+
+    __slots__ = ("_fanout", "attempts", "branch", "index", "outcome", "used_tokens")
+
+    def __init__(
+        self, fanout: Fanout, index: int, branch: Branch, outcome: Outcome, placement: Placement
+    ) -> None:
+        self._fanout = fanout
+        self.index, self.branch, self.outcome = index, branch, outcome
+        self.used_tokens = 0 if branch.is_first else branch.operation.job.prompt_tokens
+        outcome.operation = branch.operation
+        self.attempts = Attempts(branch.operation, placement, outcome, self)
+
+    def deliver(self, pieces: list[Any], used_tokens: int) -> None:
+        self._fanout.deliver(self, pieces, used_tokens)
+
+    def part_ended(self, error: RequestError | None, last_pieces: list[Any]) -> None:
+        self._fanout.ended(self, error, last_pieces)

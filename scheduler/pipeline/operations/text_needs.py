@@ -1,0 +1,66 @@
+"""What a text request needs of a replica, so that it goes only where all of it is honoured."""
+
+from headrace.core.contracts.samplers import settings_used
+from headrace.core.contracts.tokens import MAX_PROMPT_LOGPROBS
+from headrace.core.errors import InvalidRequest
+from headrace.core.requests import PLAIN_CHAT, TextRequest, TokenRequest
+from headrace.core.text.completion import Completion
+from headrace.scheduler.pipeline.catalog import Catalog
+from headrace.scheduler.policy import needs
+
+_MAX_STREAMED_SCORES = 2048  # in one event, which is written at once
+_OF_OPENAI = (None, "json", "json_schema")
+
+
+def of_request(request: TextRequest, model: str, catalog: Catalog) -> needs.Needs:
+    """Those that can be told before it is tokenized."""
+    wanted = needs.TEXT
+    if request.bad_words or request.end_id is not None:
+        wanted = needs.WORDS_AND_ENDS
+    if request.prompt_ids or request.stop_token_ids or request.max_tokens == 0:
+        wanted |= needs.TOKEN_IDS | catalog.needs_of_ids(model)
+    elif request.sampling.logit_bias or (request.end_id is not None and request.end_id >= 0):
+        wanted |= catalog.needs_of_ids(model)
+    if request.guide and request.guide.kind not in _OF_OPENAI:
+        wanted |= needs.GRAMMARS
+    if request.sampling.min_p or request.prompt_logprobs is not None or _steers_template(request):
+        wanted |= needs.BEYOND_OPENAI
+    return wanted
+
+
+def of_completion(completion: Completion, request: TextRequest) -> needs.Needs:
+    asked = completion.whole_request
+    wanted = of_call(asked, request)
+    if completion.takes_two_calls or completion.hides_markers:
+        wanted |= needs.MARKERS
+    if asked.prompt_logprobs is not None:
+        _check_echo(len(asked.prompt), asked.prompt_logprobs, streams=request.stream)
+    return wanted
+
+
+def of_call(asked: TokenRequest, request: TextRequest) -> needs.Needs:
+    return needs.settings(settings_used(asked, has_own_seed=request.has_own_seed))
+
+
+def score_bytes(top: int) -> int:
+    """Of one token's log probability and this many of the likeliest, in an engine's response."""
+    return 4 + 8 * top
+
+
+def _steers_template(request: TextRequest) -> bool:
+    if (chat := request.chat) is PLAIN_CHAT:
+        return False
+    has_variables = bool(chat.variables.keys() - {"reasoning_effort"})
+    return has_variables or chat.continue_final_message or not chat.add_generation_prompt
+
+
+def _check_echo(tokens: int, top: int, *, streams: bool) -> None:
+    if streams and tokens * (1 + top) > _MAX_STREAMED_SCORES:
+        problem = f"a stream may echo {_MAX_STREAMED_SCORES} log probabilities; turn `stream` off"
+    elif tokens * (1 + top) > MAX_PROMPT_LOGPROBS:
+        problem = f"a prompt of {tokens} tokens is too long for logprobs of {top}; ask for fewer"
+    else:
+        return
+    refusal = InvalidRequest(f"with echo, {problem}")
+    refusal.param = "echo"
+    raise refusal

@@ -63,7 +63,9 @@ def engine_parameters(path: str, engine: BuiltEngine, settings: EngineSettings) 
         parameters["max_attention_window_size"] = ",".join(map(str, sizes))
     if engine.draft_tokens:
         parameters |= {f"lookahead_{key}": str(value) for key, value in LOOKAHEAD.items()}
-    else:
+    elif settings.guided_decoding:
+        # A request that is paused for lack of cache would begin its grammar again in mid-answer.
+        parameters["batch_scheduler_policy"] = "guaranteed_no_evict"
         parameters["guided_decoding_backend"] = "xgrammar"
         parameters["xgrammar_tokenizer_info_path"] = f"{path}/{TOKENIZER_INFO}"
     return parameters

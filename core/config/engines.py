@@ -42,6 +42,7 @@ class EngineSettings(EngineLimits):
     pipeline_parallel: PositiveInt = 1
     speculation: bool = False
     kernels: bool | None = None
+    guided_decoding: bool = True
 
     @property
     def ranks(self) -> int:
@@ -59,6 +60,9 @@ class EngineSettings(EngineLimits):
         for key in ("dtype", "kernels"):
             if self.runtime != "torch" and getattr(self, key) is not None:
                 raise WrongKey(key, problem="only the torch runtime takes it; remove it")
+        if self.runtime != "tensorrt-llm" and not self.guided_decoding:
+            problem = "only the tensorrt-llm runtime gains by turning it off; remove it"
+            raise WrongKey("guided_decoding", problem=problem)
         if self.dtype == "float8" and self.quantization:
             raise WrongKey("dtype", problem="`quantization` gives FP8 already; remove one of them")
         return self

@@ -219,11 +219,13 @@ def _decoding_mode(parameters: dict[str, str]) -> str:
 
 
 def _turned_off(parameters: dict[str, str]) -> set[str]:
-    """Without its parameters, the backend takes a guide and ignores it."""
     vocabulary = parameters.get("xgrammar_tokenizer_info_path", "")
+    has_vocabulary = vocabulary and not vocabulary.startswith("${")
     has_backend = parameters.get("guided_decoding_backend") == "xgrammar"
+    # A request that it pauses begins its grammar again in mid-answer.
+    pauses = parameters.get("batch_scheduler_policy") == "max_utilization"
     is_on = {
-        "guided_decoding": has_backend and vocabulary and not vocabulary.startswith("${"),
+        "guided_decoding": has_backend and has_vocabulary and not pauses,
         # By default they are shares of the top_k tokens, so a greedy token's is always 0.
         "logprobs": parameters.get("normalize_log_probs", "").lower() in ("false", "0"),
     }

@@ -13,9 +13,10 @@ import tritonclient.grpc as triton
 import yaml
 
 from headrace.control.config_file import DEFAULT_CONFIG
-from headrace.core.contracts import rerankers
+from headrace.core.contracts import logprobs, rerankers, tokens
 from headrace.core.contracts.encoders import INTENT, write_texts
 from headrace.core.contracts.tensors import Tensor
+from headrace.core.requests import Guide, TokenRequest
 from headrace.scheduler.upstreams.triton import wire
 from support.client import (
     Answer,
@@ -179,6 +180,30 @@ async def test_engine_refuses_a_list_of_bad_words_that_would_slow_others(client,
     request.MergeFrom(wire.new_request("", [words]))
     code, message = await client.refusal(request)
     assert (code, cause in message) == ("INVALID_ARGUMENT", True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_engine_follows_a_guide_and_gives_log_probabilities_as_tensors(replicas, stream):
+    guide = Guide("regex", "[0-9]{6}")
+    asked = TokenRequest(
+        [1, 2, 3, 4], 20, stream=stream, guide=guide, logprobs=2, prompt_logprobs=0
+    )
+    client, request = (
+        Client(replicas[0]["grpc"]),
+        tensor_request("small", *tokens.write_request(asked)),
+    )
+    responses = [
+        wire.read_outputs(each.infer_response)
+        async for each in client.stub.ModelStreamInfer(iter([request]))
+    ]
+    await client.channel.close()
+    rows = [row for each in responses for row in logprobs.read_answer(each)]
+    assert len([token for each in responses for token in tokens.read_tokens(each)]) == 6
+    assert [len(row.top) for row in rows] == [2] * 6
+    assert all(row.value <= row.top[0][1] < 0 for row in rows)
+    assert responses[-1]["cum_log_probs"].values[0] == pytest.approx(sum(x.value for x in rows))
+    prompt_rows = [len(logprobs.read_prompt(each)) for each in responses]
+    assert prompt_rows == [3] + [0] * (len(responses) - 1)
 
 
 async def test_seed_repeats_a_sampled_answer_on_either_replica(client):

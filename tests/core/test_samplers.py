@@ -27,8 +27,8 @@ GREEDY_ONLY = {*PENALTIES, "bad_words", "temperature"}
 TORCH = {*PENALTIES, "bad_words", "min_tokens", "seed"}
 
 
-def ours(runtime, speculation=False):
-    engine = {"runtime": runtime, "speculation": speculation}
+def ours(runtime, speculation=False, **settings):
+    engine = {"runtime": runtime, "speculation": speculation, **settings}
     llm = Llm(source="-", context_tokens=64, engine=engine)
     if runtime == "tensorrt-llm":
         built = BuiltEngine("1.2.1", 1, 64, 64, paged_context=True, draft_tokens=15 * speculation)
@@ -146,6 +146,8 @@ def with_parameters(**parameters):
         (ours("tensorrt-llm-api", True), {"logit_bias", "guided_decoding", "structural_tag"}),
         (with_parameters(guided_decoding_backend="", normalize_log_probs=""), set()),
         (with_parameters(xgrammar_tokenizer_info_path="${path}"), {"logprobs"}),
+        (with_parameters(batch_scheduler_policy="max_utilization"), {"logprobs"}),
+        (ours("tensorrt-llm", guided_decoding=False), {"logprobs"}),
         (nvidias("python", ["input_ids"]), set()),
     ],
     ids=lambda each: "",
@@ -206,3 +208,9 @@ def test_guide_that_xgrammar_could_not_end_is_refused(settings):
     with pytest.raises(InvalidRequest, match="with min_tokens or ignore_eos") as refusal:
         sampler_of(ours("tensorrt-llm")).fit(replace(GUIDED, **settings), has_own_seed=False)
     assert refusal.value.param == "response_format"
+
+
+def test_compiled_engine_pauses_requests_only_where_it_takes_no_guide():
+    configs = [ours("tensorrt-llm", guided_decoding=each) for each in (True, False)]
+    policies = [each.parameters["batch_scheduler_policy"].string_value for each in configs]
+    assert policies == ["guaranteed_no_evict", "max_utilization"]

@@ -9,13 +9,12 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
-import statistics
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from turns import median_times_ms
 
 from headrace.builders.classifier import read_examples
 from headrace.core.config.schema import Classifier
@@ -43,13 +42,7 @@ def main(train: Path, test: Path) -> None:
         session.run(None, feeds)
 
     contenders = {"bare encoder": bare, "classifier": lambda query: classifier.classify([query])}
-    times_ms: dict[str, list[float]] = {name: [] for name in contenders}
-    for query, _ in read_examples(test):
-        for name, run in contenders.items():
-            started_s = time.perf_counter()
-            run(query)
-            times_ms[name].append((time.perf_counter() - started_s) * 1000)
-    medians = {name: statistics.median(times) for name, times in times_ms.items()}
+    medians = median_times_ms(contenders, (query for query, _ in read_examples(test)))
     for name, median in medians.items():
         print(f"{name:14} {median:.2f} ms")
     print(f"ratio: {medians['classifier'] / medians['bare encoder']:.2f}")

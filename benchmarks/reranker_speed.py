@@ -8,12 +8,11 @@ The two take turns on the same query and documents, which are the gate's built-i
 import argparse
 import itertools
 import os
-import statistics
-import time
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
 import sentence_transformers
+from turns import median_times_ms
 
 from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.tables import read_texts
@@ -29,16 +28,10 @@ def main(source: str, count: int, rounds: int) -> None:
     ours = PairScorer(CrossEncoder(source=source))
     theirs = sentence_transformers.CrossEncoder(source, device="cpu")
     contenders = {
-        "sentence-transformers": lambda: theirs.predict([(QUERY, each) for each in documents]),
-        "headrace": lambda: ours.score(QUERY, documents, NO_OPTIONS),
+        "sentence-transformers": lambda query: theirs.predict([(query, x) for x in documents]),
+        "headrace": lambda query: ours.score(query, documents, NO_OPTIONS),
     }
-    times_ms: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            started_s = time.perf_counter()
-            run()
-            times_ms[name].append((time.perf_counter() - started_s) * 1000)
-    medians = {name: statistics.median(times) for name, times in times_ms.items()}
+    medians = median_times_ms(contenders, [QUERY] * rounds)
     for name, median in medians.items():
         print(f"{name}: {median:.0f} ms for {count} documents")
     print(f"ratio: {medians['headrace'] / medians['sentence-transformers']:.2f}")

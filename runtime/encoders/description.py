@@ -131,6 +131,12 @@ class Description:
     def pad_id(self) -> int:
         return self.config.get("pad_token_id") or 0
 
+    @property
+    def _is_chat(self) -> bool:
+        """With no modules.json, sentence-transformers uses any chat template that it finds."""
+        named = self.tokenizer_config.get("chat_template")
+        return not self.has_modules and bool(named or any(self.folder.glob("chat_template.*")))
+
     def poolings_for(self, settings: Encoder) -> tuple[Pooling, ...]:
         if settings.pooling:
             return (_CONFIGURED_POOLINGS[settings.pooling],)
@@ -159,6 +165,11 @@ class Description:
                 f"{what}, which writes text, and its files name no pooling; put it under "
                 "`models`, or if it was trained to embed, set `pooling` (usually `last`)"
             )
+        if self._is_chat and not settings.pooling:
+            raise SetupError(
+                f"{self.source} frames its texts with a chat_template, which is not supported; "
+                "to embed them as they are, set `pooling`"
+            )
 
     def _require_cross_encoder(self) -> None:
         what = f"{self.source} is a {self.architecture}"
@@ -175,10 +186,7 @@ class Description:
         labels = self.config.get("num_labels") or len(self.config.get("id2label") or "01")
         if self.gives_logits and labels != 1:
             raise SetupError(f"{what} of {labels} labels, and a reranker must give one score")
-        has_template = self.tokenizer_config.get("chat_template") or any(
-            self.folder.glob("chat_template.*")
-        )
-        if has_template and not self.has_modules:
+        if self._is_chat:
             raise SetupError(
                 f"{self.source} frames its texts with a chat_template, which is not supported; "
                 "serve it with vLLM, as an `openai` pool"
@@ -270,8 +278,10 @@ def _read_modules(folder: Path, *, has_pooling: bool) -> tuple[_Pooling | None, 
     path = folder / MODULES
     try:
         modules = TypeAdapter(list[Module]).validate_python(json.loads(path.read_bytes()))
-    except (OSError, ValueError):
-        raise SetupError(f"cannot read {path} as a list of modules") from None
+    except ValidationError:
+        raise SetupError(f"{path} must list modules, each with a type and a path") from None
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
     start = ["Transformer", "Pooling"] if has_pooling else ["Transformer"]
     for index, module in enumerate(modules):
         if module.kind not in (start[index : index + 1] or _LAYERS):

@@ -21,7 +21,9 @@ _EXPORT_FORMAT = 1
 
 def check_settings(model: OnnxModel) -> None:
     """That it is of the right kind, and states nothing that we cannot do. It needs no weights."""
-    _describe(model, hub.fetch_encoder_settings(model)).require_kind(model)
+    found = _describe(model, hub.fetch_encoder_settings(model))
+    if found.is_cross_encoder or not _has_old_head(model):  # an old head has settled the rest
+        found.require_kind(model)
 
 
 def fetch_runnable(model: OnnxModel) -> Description:
@@ -60,7 +62,9 @@ def kept_export(source: Path) -> Path:
 
 def _describe(model: OnnxModel, folder: Path) -> Description:
     """A classifier's head must get the vectors that it was trained on."""
+    return (describe_transformer if _has_old_head(model) else describe)(folder, model.source)
+
+
+def _has_old_head(model: OnnxModel) -> bool:
     head = model.head if isinstance(model, Classifier) else None
-    if head and not TrainedHead.read(Path(head)).as_published:
-        return describe_transformer(folder, model.source)
-    return describe(folder, model.source)
+    return head is not None and not TrainedHead.read(Path(head)).as_published

@@ -33,6 +33,13 @@ class Catalog:
         self._intents = IntentTable(config.intents, config.default_intent or "", self._bases)
         self._routed = {*config.intents, ENSEMBLE} if config.intents else set()
         self.rerankers = config.rerankers.keys()
+        self.truncating = {
+            name
+            for section in (config.embedders, config.rerankers)
+            for name in section
+            if section[name].truncate
+        }
+        """The encoders that cut a long text unless a request says not to."""
         classifiers = [CLASSIFIER] if config.classifies else []
         self.encoders = {*config.embedders, *self.rerankers, *classifiers}
         """Our own embedders, rerankers and classifier, whose contract the gateway checks."""

@@ -316,6 +316,7 @@ REFUSED = {
     "config_args.is_decoder is not": stating(transformer={"config_args": {"is_decoder": True}}),
     "tokenizer_name_or_path is not": stating(transformer={"tokenizer_name_or_path": "a/b"}),
     "'../elsewhere' is not supported": with_module_path,
+    "to embed them as they are": lambda folder: (folder / "chat_template.jinja").write_text("x"),
     "merge the adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
     "not a state for each token": named("BertForMaskedLM", hidden_size=WIDTH + 1),
 }

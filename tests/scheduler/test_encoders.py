@@ -210,6 +210,17 @@ async def test_pool_with_no_traffic_beside_an_openai_pool_breaks_no_call(rig):
         assert vendor.requests[-1][0] == body | {"model": "theirs"}
 
 
+async def test_vllm_beside_our_own_pool_is_told_to_cut_long_documents_as_ours_does(rig):
+    vendor, replica = await rig.vendor(), await rig.replica(Reranker("r"))
+    vendor.models = 200, {"data": [{"id": "r", "owned_by": "vllm"}]}
+    own = {"triton": [replica.option], "weight": 0}
+    pools = pooled(own=own, vllm={"openai": {"urls": [vendor.url]}, "weight": 1})
+    gateway = await rig.configured(rerankers={"r": pools})
+    for fields, sent in (({}, {"truncate_prompt_tokens": -1}), ({"truncate": False}, {})):
+        assert ranking(await post(gateway, "/v1/rerank", ASKED | fields)) == RANKED
+        assert vendor.requests[-1][0] == ASKED | sent
+
+
 async def test_probes_of_a_rollout_get_scores(served):
     asked = Round(id="1", model="r", intent=None, pools=["own"], prompts=["xy xy xy"], max_tokens=1)
     assert await ask_round(served[0].process.pipeline, asked) == {"own": ["2 0 0 0"]}

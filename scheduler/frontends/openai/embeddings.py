@@ -46,7 +46,7 @@ class _Body(EncoderBody):
 class Embedding:
     """Reads a body, and writes each batch as it comes, since all may be millions of numbers."""
 
-    def __init__(self, caller: Caller, body: Json) -> None:
+    def __init__(self, caller: Caller, body: Json, *, truncates: bool) -> None:
         given = read_body(_Body, body)
         texts = [given.input] if isinstance(given.input, str) else given.input
         if "" in texts:
@@ -54,7 +54,7 @@ class Embedding:
         options = Options(
             given.truncate, given.truncate_prompt_tokens, given.prompt_name, given.dimensions
         )
-        self.operation = EncodeOperation(caller, body["model"], texts, options)
+        self.operation = EncodeOperation(caller, body["model"], texts, options, truncates=truncates)
         self._is_packed = given.encoding_format == "base64"
         self._parts: list[bytes] = []
         self._count = 0

@@ -96,10 +96,12 @@ class _Posted:
             raise InvalidRequest(f"{quote(name)} is not an embedder; send it to /v1/rerank")
 
     def _read_own(self) -> Embedding | Reranking:
-        if self._request.path == RERANK:
-            return Reranking(self._caller, read_all(self._request.body, _MAX_VALUES))
-        refuse_token_ids(self._request.body.get("input"))
-        return Embedding(self._caller, read_all(self._request.body, _MAX_VALUES))
+        path, body = self._request.path, self._request.body
+        if path == EMBEDDINGS:
+            refuse_token_ids(body.get("input"))
+        kind = Embedding if path == EMBEDDINGS else Reranking
+        truncates = self._name in self._pipeline.catalog.truncating
+        return kind(self._caller, read_all(body, _MAX_VALUES), truncates=truncates)
 
     def _has_pool_for(self, wanted: needs.Needs) -> bool:
         """One that has traffic, and that this caller may use."""

@@ -47,7 +47,7 @@ class _Body(EncoderBody):
 class Reranking:
     """Reads a body, and writes its answer."""
 
-    def __init__(self, caller: Caller, body: Json) -> None:
+    def __init__(self, caller: Caller, body: Json, *, truncates: bool) -> None:
         given = read_body(_Body, body)
         if {given.truncate, given.truncation} == {True, False}:
             raise InvalidRequest("truncate and truncation disagree; give one")
@@ -61,7 +61,7 @@ class Reranking:
         self._request = RerankRequest(given.query, texts, given.top_n, options)
         self._head = {"id": f"rerank-{caller.request_id}", "model": body["model"]}
         self._documents = body["documents"] if given.return_documents else None
-        self.operation = RerankOperation(caller, body["model"], self._request)
+        self.operation = RerankOperation(caller, body["model"], self._request, truncates=truncates)
 
     def keep(self, pieces: list[Scored]) -> None:
         for scored in pieces:

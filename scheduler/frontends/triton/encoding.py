@@ -39,26 +39,30 @@ def read(
     catalog: Catalog, caller: Caller, name: str, inputs: list[Tensor]
 ) -> tuple[Operation[Any], Write]:
     """What came with no batch dimension leaves with none."""
-    operation, write = (_reranking if name in catalog.rerankers else _encoding)(
-        caller, name, inputs
-    )
+    read_kind = _reranking if name in catalog.rerankers else _encoding
+    operation, write = read_kind(caller, name, inputs, truncates=name in catalog.truncating)
     if any(len(each.shape) > 1 for each in inputs if each.name in _TEXTS):
         return operation, write
     return operation, lambda piece: [replace(each, shape=each.shape[1:]) for each in write(piece)]
 
 
-def _reranking(caller: Caller, name: str, inputs: list[Tensor]) -> tuple[Operation[Any], Write]:
+def _reranking(
+    caller: Caller, name: str, inputs: list[Tensor], *, truncates: bool
+) -> tuple[Operation[Any], Write]:
     request = rerankers.read_request(inputs)
 
     def write(scored: Scored) -> list[Tensor]:
         return rerankers.write_ranking(request, scored.scores, scored.tokens)
 
-    return RerankOperation(caller, name, request), write
+    return RerankOperation(caller, name, request, truncates=truncates), write
 
 
-def _encoding(caller: Caller, name: str, inputs: list[Tensor]) -> tuple[Operation[Any], Write]:
+def _encoding(
+    caller: Caller, name: str, inputs: list[Tensor], *, truncates: bool
+) -> tuple[Operation[Any], Write]:
     if name == CLASSIFIER:
         operation = EncodeOperation(caller, name, encoders.read_texts(inputs))
     else:
-        operation = EncodeOperation(caller, name, *encoders.read_embedding(inputs))
+        texts, options = encoders.read_embedding(inputs)
+        operation = EncodeOperation(caller, name, texts, options, truncates=truncates)
     return operation, lambda outputs: list(outputs.values())

@@ -39,9 +39,17 @@ class EncodeOperation(Operation[Outputs]):
     """Its pieces are each batch's outputs, with a row for each text."""
 
     def __init__(
-        self, caller: Caller, model: str, texts: list[str], options: Options = encoders.NO_OPTIONS
+        self,
+        caller: Caller,
+        model: str,
+        texts: list[str],
+        options: Options = encoders.NO_OPTIONS,
+        *,
+        truncates: bool = False,
     ) -> None:
+        """`truncates` is the config's default, which a replica of ours knows by itself."""
         self.model = model
+        self._truncates = truncates
         self._caller = caller
         self._options = options
         self._batches = [
@@ -64,7 +72,8 @@ class EncodeOperation(Operation[Outputs]):
         checker = _Checker(len(self._texts), wanted, self._options.dimensions)
         reader = BatchReader(checker.outputs, _tokens(self._texts), lambda each: [each])
         if host.speaks_openai:
-            body = {"model": host.name, "input": self._texts} | openai_fields(self._options)
+            body = {"model": host.name, "input": self._texts}
+            body |= openai_fields(host, self._options, truncates=self._truncates)
             reader.call = OpenAiCall(host.openai, EMBEDDINGS, body, sink, checker.read_json)
             return reader
         options = self._options.tensors(encoders.OPTIONS, len(self._texts))
@@ -130,8 +139,10 @@ def needs_of(options: Options) -> needs.Needs:
     return needs.TENSORS if is_ours else needs.NOTHING
 
 
-def openai_fields(options: Options) -> Json:
-    """Under vLLM's names."""
+def openai_fields(host: HostedModel, options: Options, *, truncates: bool) -> Json:
+    """Under vLLM's names. Only vLLM is told the config's `truncate`, which others would refuse."""
+    if host.openai.software == "vllm":
+        options = options.or_else(truncates)
     cut_to = options.truncate_prompt_tokens or (-1 if options.truncate else None)
     fields = {"dimensions": options.dimensions, "truncate_prompt_tokens": cut_to}
     return {name: value for name, value in fields.items() if value}

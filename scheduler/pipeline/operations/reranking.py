@@ -37,8 +37,11 @@ class Scored:
 class RerankOperation(Operation[Scored]):
     """It has one piece, at its end."""
 
-    def __init__(self, caller: Caller, model: str, request: RerankRequest) -> None:
+    def __init__(
+        self, caller: Caller, model: str, request: RerankRequest, *, truncates: bool = False
+    ) -> None:
         self.model = model
+        self._truncates = truncates
         self._caller = caller
         self._request = request
         self._scored = Scored([], 0)
@@ -69,7 +72,7 @@ class RerankOperation(Operation[Scored]):
         reader = encoding.BatchReader(checker.outputs, _tokens(batch), self._gather)
         if host.speaks_openai:
             body = {"model": host.name, "query": batch.query, "documents": batch.documents}
-            body |= encoding.openai_fields(batch.options)
+            body |= encoding.openai_fields(host, batch.options, truncates=self._truncates)
             reader.call = OpenAiCall(host.openai, RERANK, body, sink, checker.read_json)
         else:
             inputs, check = rerankers.write_request(batch), checker.read_tensors

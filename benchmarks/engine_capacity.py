@@ -100,9 +100,11 @@ def ours(folder: Path, size: Size, **choices: Any) -> Iterator[Server]:
 
 @contextmanager
 def theirs(folder: Path, size: Size) -> Iterator[Server]:
-    """With its own choices. Without FlashAttention installed, it has no graphs and no overlap."""
+    """On a GPU, the fastest of five settings tried. 5.17's defaults gave wrong answers there."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
-    limits = {} if ON_GPU else {"num_blocks": 64, "max_batch_tokens": 64}
+    limits = {"num_blocks": 64, "max_batch_tokens": 64}
+    if ON_GPU:
+        limits = {"num_blocks": 512, "max_batch_tokens": 1024, "use_async_batching": True}
     with model.continuous_batching_context_manager(
         generation_config=transformers.GenerationConfig(
             max_new_tokens=size.tokens, do_sample=False, eos_token_id=-1

@@ -27,7 +27,7 @@ def demo(*, as_json: bool) -> None:
     log_to_stderr()
     notes.print(
         "gRPC client → gateway → two Triton replicas (classifier → router → LLMs).\n"
-        "The first run downloads 1.1 GB of models.",
+        "The first run downloads 1.2 GB of models.",
         style="dim",
     )
 

@@ -66,7 +66,8 @@ class ChatTemplate:
     ) -> Rendered:
         """`defaults` are the config's, which `options` override."""
         try:
-            variables, reasons = self._variables(defaults, options)
+            is_plain = options is defaults is PLAIN_CHAT
+            variables, reasons = ({}, None) if is_plain else self._variables(defaults, options)
             template, turns = self._turns(messages, options, variables)
             if options.continue_final_message:
                 return self._continued(template, turns, variables, messages[-1])
@@ -150,7 +151,7 @@ class ChatTemplate:
         assert reasoning.marks
         if prompt.rstrip().endswith(reasoning.marks.opener):
             return Thought.BEGUN
+        if reasoning.has_ended_in(prompt):
+            return Thought.NONE
         is_on = reasoning.is_on_by_default if reasons is None else reasons
-        if is_on and not reasoning.has_ended_in(prompt):
-            return Thought.EXPECTED
-        return Thought.POSSIBLE
+        return Thought.EXPECTED if is_on else Thought.POSSIBLE

@@ -9,13 +9,13 @@ from typing import Self
 from headrace.core.config.schema import Intent
 from headrace.core.intents import with_intent
 from headrace.core.requests import Finish, FinishReason, TextEvent, TextRequest, TokenRequest
-from headrace.core.text.answers import AnswerParser, Layout
+from headrace.core.text.answers import AnswerParser
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.prompts import compose
 from headrace.core.text.token_requests import end_ids, stop_words, token_request
 from headrace.core.text.transcript import Transcript, hidden_markers
 
-_ONLY_TEXT = Layout()
+_PARSED_AT_ONCE = 512  # tokens, which take a few milliseconds
 
 
 class Completion:
@@ -36,8 +36,10 @@ class Completion:
         self.whole_request = whole = token_request(codec, request, intent, prompt, ends)
         """All that is asked, even where it takes two calls."""
         self._limit = 0 if request.max_tokens == 0 else whole.max_tokens
-        # Where the answer may be cut short here, the tokens must come as they are made.
-        if self.stop_words or (prompt.layout and prompt.layout.only_one_call):
+        # The tokens must come as they are made if we may cut the answer short, or parse a long one.
+        layout = prompt.layout
+        is_long = whole.max_tokens > _PARSED_AT_ONCE
+        if self.stop_words or (layout and (layout.only_one_call or is_long)):
             whole.stream = True
         self.token_request = whole
         """The first call to an engine."""
@@ -59,9 +61,8 @@ class Completion:
         self._decoder = self.codec.decoder(continues_text=prompt.continues_text)
         self._transcript = None
         if prompt.layout or self.stop_words:
-            layout = prompt.layout or _ONLY_TEXT
             self._transcript = Transcript(
-                self.codec, self._decoder, layout, self.stop_words, streams=request.stream
+                self.codec, self._decoder, prompt.layout, self.stop_words, streams=request.stream
             )
         self._unsent = [self.echo] if request.echo else []
         self._call = self.token_request
@@ -69,6 +70,8 @@ class Completion:
         """Since `_call` began."""
         self._is_reasoning_call = self._sees_ends = prompt.bridge is not None
         self._ended = False
+        self._takes_no_more = False
+        """From the call that is under way."""
         self._is_plain = False
         """Whether tokens that do not end the answer need only be decoded and sent."""
         self.output_tokens = 0
@@ -84,9 +87,12 @@ class Completion:
         return self._prompt.bridge is not None
 
     @property
-    def hides_markers(self) -> bool:
-        """Whether a server that decodes by itself would drop markers that we need."""
-        return bool(self._prompt.layout and hidden_markers(self.codec, self._prompt.layout))
+    def needs_token_ids(self) -> bool:
+        """A server that takes text would drop markers, and cannot go on from tokens or ban them."""
+        if self.takes_two_calls or self.codec.generation.banned_sequences:
+            return True
+        layout = self._prompt.layout
+        return layout is not None and bool(hidden_markers(self.codec, layout))
 
     def prompt_text(self, *, with_opening: bool) -> str:
         """For a server that tokenizes by itself. `with_opening` is false if it adds BOS."""
@@ -100,7 +106,7 @@ class Completion:
 
     def remaining(self) -> TokenRequest:
         """What an engine must be asked now. Nothing more may be fed from an earlier call."""
-        if self.goes_on:
+        if self._is_reasoning_call and self.goes_on:
             self._begin_guided_call()
         call, made = self._call, self._made
         if not self.output_tokens:
@@ -154,23 +160,29 @@ class Completion:
         if self._is_plain and len(tokens) < left and self._ends.isdisjoint(tokens):
             self.output_tokens += len(tokens)
             self._made += tokens
-            return TextEvent(text) if (text := self._decoder.push(*tokens)) else None
-        if self.done or self.goes_on:
+            text = self._decoder.add(tokens[0]) if len(tokens) == 1 else self._decoder.push(*tokens)
+            return TextEvent(text) if text else None
+        if self._takes_no_more:
             return None
         if not self._limit:  # only the prompt was wanted
-            self._ended = True
+            self._ended = self._takes_no_more = True
             return None
         transcript = self._transcript
         if transcript:
             self._read_each(transcript, tokens[:left])
         else:
             self._read_all(tokens[:left])
-        if not self._request.stream or self.done:
+        self._takes_no_more = self._takes_no_more or self._ended or len(tokens) >= left
+        if not self._request.stream:
             return None
-        self._is_plain = transcript is None or transcript.is_plain
-        event = (transcript and transcript.parser.take()) or TextEvent("")
-        event.text = self._with_unsent(event.text)
-        return event if event.text or event.reasoning or event.calls else None
+        self._is_plain = not self._takes_no_more and (transcript is None or transcript.is_plain)
+        if self._takes_no_more and self.done:
+            return None
+        event = transcript.take() if transcript else None
+        if self._unsent:
+            event = event or TextEvent("")
+            event.text = self._with_unsent(event.text)
+        return event if event and (event.text or event.reasoning or event.calls) else None
 
     def _read_all(self, tokens: Sequence[int]) -> None:
         if not self._ends.isdisjoint(tokens):
@@ -189,6 +201,7 @@ class Completion:
             self._made.append(token)
             transcript.add(token, may_stop=self.output_tokens > self.whole_request.min_tokens)
             if transcript.cut_short or (self._is_reasoning_call and transcript.has_reasoned):
+                self._takes_no_more = True
                 return
 
     def _begin_guided_call(self) -> None:
@@ -200,7 +213,7 @@ class Completion:
         prompt = self.whole_request.prompt + self._made + closer + bridge.lead_in
         sampling = self.whole_request.sampling.after(self.output_tokens)
         self._call, self._made = replace(self.whole_request, prompt=prompt, sampling=sampling), []
-        self._is_reasoning_call = self._sees_ends = self._ended = False
+        self._is_reasoning_call = self._sees_ends = self._ended = self._takes_no_more = False
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -210,7 +223,7 @@ class Completion:
         is_cut = self.output_tokens >= self._limit or not (self._ended or may_have_ended)
         if is_cut and not self.cut_short:
             return "length"
-        return "tool_calls" if self._transcript and self._transcript.parser.has_calls else "stop"
+        return "tool_calls" if self._transcript and self._transcript.has_calls else "stop"
 
     def finish(self) -> TextEvent:
         finish = Finish(self.finish_reason, len(self.whole_request.prompt), self.output_tokens)

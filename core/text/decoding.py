@@ -5,6 +5,7 @@ whose own text is then cut off. A token that holds part of a character goes by i
 """
 
 import codecs
+from typing import cast
 
 from headrace.core.text.tokenizer import Tokenizer
 
@@ -39,28 +40,30 @@ class IncrementalDecoder:
 
     def push(self, *tokens: int) -> str:
         """The characters that `tokens` complete."""
+        if not tokens:
+            return ""
+        first = self.add(tokens[0])
         if self._has_begun and not self._unfinished:
-            try:
-                return "".join(map(self._texts.__getitem__, tokens))  # type: ignore[arg-type]
-            except TypeError:  # one of them is bytes
+            try:  # far quicker, and it fails only on part of a character
+                return first + "".join(map(self._texts.__getitem__, tokens[1:]))  # type: ignore[arg-type]
+            except TypeError:
                 pass
-        elif len(tokens) > 1 and (first := self._texts[tokens[0]]) and isinstance(first, str):
-            return self._add(tokens[0]) + self.push(*tokens[1:])
-        return "".join(map(self._add, tokens))
+        return first + "".join(map(self.add, tokens[1:]))
+
+    def add(self, token: int) -> str:
+        """The characters that one token completes."""
+        piece = self._texts[token]
+        if type(piece) is not str:
+            self._has_begun, data = True, self._unfinished + cast(bytes, piece)
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._unfinished = data[used:]
+            return text
+        if not self._has_begun and piece:
+            self._has_begun = True
+            return self._texts.tokenizer.decode([token])
+        return self.flush() + piece if self._unfinished and piece else piece
 
     def flush(self) -> str:
         """What is left of a character that was never finished."""
         rest, self._unfinished = self._unfinished, b""
         return rest.decode(errors="replace")
-
-    def _add(self, token: int) -> str:
-        piece = self._texts[token]
-        if isinstance(piece, bytes):
-            self._has_begun, data = True, self._unfinished + piece
-            text, used = codecs.utf_8_decode(data, "replace", False)
-            self._unfinished = data[used:]
-            return text
-        if piece and not self._has_begun:
-            self._has_begun = True
-            return self._texts.tokenizer.decode([token])
-        return self.flush() + piece if self._unfinished and piece else piece

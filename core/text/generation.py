@@ -17,6 +17,7 @@ FILE = "generation_config.json"
 WAY_OUT = "remove that from the file, or give the model `generation_config: false`"
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_FOR_GREEDY = frozenset(["repetition_penalty"])
 _TOP_K_OF_ANY_CONFIG = 50  # transformers 4 writes its own default into a nested config
 
 # Those that no runtime has, each with the value that asks for nothing.
@@ -110,7 +111,12 @@ class Generation:
 
     def sampling_for(self, request: TextRequest) -> Sampling:
         sampling = request.sampling
-        changes = {name: self.sampling[name] for name in request.unset & self.sampling.keys()}
+        if not (
+            self.sampling or self.logit_bias or self.unsupported or self.unsupported_in_sampling
+        ):
+            return sampling
+        unset = request.unset & _FOR_GREEDY if sampling.greedy else request.unset
+        changes = {name: value for name, value in self.sampling.items() if name in unset}
         if self.logit_bias:
             changes["logit_bias"] = tuple(dict(self.logit_bias + sampling.logit_bias).items())
         if changes:

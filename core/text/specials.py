@@ -97,12 +97,11 @@ class StandIns:
         self._nothing = dict.fromkeys(codes, "")
         self._markers = {code: each if each in markers else "" for code, each in codes.items()}
 
-    def ways_to_write(self, word: str, spelled_in_it: set[str]) -> tuple[str, str]:
-        """A model may write a stop string with special tokens, or spell it out."""
-        with_tokens = word
+    def put_in(self, word: str, spelled_in_it: set[str]) -> str:
+        """A stop string as it looks where the model writes it with special tokens."""
         for spelling in sorted(spelled_in_it, key=len, reverse=True):
-            with_tokens = with_tokens.replace(spelling, self._by_spelling[spelling])
-        return word, with_tokens
+            word = word.replace(spelling, self._by_spelling[spelling])
+        return word
 
     def removed(self, text: str) -> str:
         return text.translate(self._nothing)

@@ -12,12 +12,13 @@ class StopScanner:
 
     def __init__(self, stop_words: Sequence[str]) -> None:
         self._stop_words = sorted(stop_words)
+        self._first_characters = {word[0] for word in stop_words}
         self._held = ""
         self.stopped = False
 
     def push(self, piece: str, *, may_stop: bool = True) -> str:
         """Without `may_stop`, a string that ends in this piece is text like any other."""
-        if not self._stop_words:
+        if not self._held and self._first_characters.isdisjoint(piece):
             return piece
         text, new = self._held + piece, len(self._held) + 1
         matches = [

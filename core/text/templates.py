@@ -27,6 +27,8 @@ class Template:
             self._template = _environment().from_string(source, globals=given)
         except jinja2.TemplateError as error:
             raise SetupError(f"the model's chat template is not valid Jinja: {error}") from None
+        # Jinja copies its chain of globals for each render, which takes longer than most templates.
+        self._template.globals = dict(self._template.globals)
 
     def render(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
         try:

@@ -43,7 +43,7 @@ def token_request(
     """For the whole answer. An engine makes at least one token, even if none is wanted."""
     generation, tokens = codec.generation, prompt.tokens
     min_tokens = request.min_tokens
-    if "min_tokens" in request.unset:
+    if (generation.min_tokens or generation.min_length) and "min_tokens" in request.unset:
         min_tokens = max(generation.min_tokens, generation.min_length - len(tokens))
     room = codec.context_tokens - len(tokens)
     if prompt.bridge:

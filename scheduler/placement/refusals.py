@@ -8,7 +8,10 @@ from headrace.scheduler.policy import needs
 
 _OF_TRITON = {
     needs.TOKEN_IDS: ("prompt", "a prompt of token ids, stop_token_ids or max_tokens of 0"),
-    needs.MARKERS: ("tools", "this model's tools, or a schema after its reasoning"),
+    needs.MARKERS: (
+        "tools",
+        "this model's tools or banned tokens, or a schema after its reasoning",
+    ),
     needs.WORDS_AND_ENDS: ("ignore_eos", "bad_words, end_id or ignore_eos"),
 }
 _OF_OPENAI = {needs.GRAMMARS: ("response_format", "a guide type other than json and json_schema")}

@@ -111,6 +111,23 @@ def test_stock_client_streams_from_the_ensemble_with_no_gateway(replicas):
     assert b"".join(pieces) == b"You have an issue."
 
 
+@pytest.mark.parametrize("at_gateway", [True, False])
+async def test_ensemble_follows_a_guide_or_refuses_it(client, replicas, at_gateway):
+    caller = client if at_gateway else Client(replicas[0]["grpc"])
+
+    def guided(kind, guide):
+        inputs = {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
+        return text_request("ensemble", "Hello!", **inputs)
+
+    (answer,) = await caller.stream(guided("regex", "[0-9]{3} cats"))
+    assert re.fullmatch("[0-9]{3} cats", answer.text)
+    assert answer.outputs["finish_reason"] == b"stop"
+    (refused,) = await caller.stream(guided("json_schema", '{"uniqueItems": true}'))
+    assert "uniqueItems" in refused.error
+    if not at_gateway:
+        await caller.channel.close()
+
+
 async def test_twenty_requests_on_one_stream_spread_over_both_replicas(served, client):
     before = await placed(served)
     requests = [text_request("small", "The capital of France is", max_tokens=4) for _ in range(20)]

@@ -197,6 +197,13 @@ def test_generation_config_supplies_what_the_request_leaves_unset(folder):
     assert asked(codec.configured(TextSettings(generation_config=False))).sampling == Sampling()
 
 
+def test_generation_config_never_makes_a_greedy_request_sample(folder):
+    """OpenAI's `top_p: 0` is greedy, with no temperature given."""
+    request = TextRequest("a", unset=frozenset(["temperature"]))
+    completion = Completion(with_generation(folder, temperature=0.5), request, None)
+    assert completion.token_request.sampling.greedy
+
+
 def test_generation_settings_of_an_old_checkpoint_are_in_config_json(folder):
     edit_json(folder / "config.json", repetition_penalty=1.25, top_k=50, num_beams=1)
     assert TextCodec(folder).generation.sampling == {"repetition_penalty": 1.25}
@@ -218,6 +225,7 @@ def test_generation_configs_lengths_bans_and_stops_apply(folder):
     assert (usual.max_tokens, usual.min_tokens) == (9, 3)
     assert usual.banned_sequences == ((5, 6), (7,))
     assert usual.sampling.logit_bias == ((8, -1.5),)
+    assert Completion(codec, TextRequest("a"), None).needs_token_ids
     own = asked(codec, max_tokens=20, min_tokens=0)
     assert (own.max_tokens, own.min_tokens) == (20, 0)
     assert answer(Completion(codec, TextRequest("a"), None), "xyzx")[1] == "xy"

@@ -45,6 +45,12 @@ def test_reasoning_is_split_from_the_answer(codecs, stream, family, written, rea
     assert answer(chat(codecs[family], stream=stream), written) == (reasoning, text, [], "stop")
 
 
+def test_long_answer_is_parsed_as_it_is_made_even_if_the_client_does_not_stream(codecs):
+    assert chat(codecs["qwen3"]).token_request.stream
+    assert not chat(codecs["qwen3"], max_tokens=100).token_request.stream
+    assert not chat(codecs["qwen3"], reasoning=False).token_request.stream
+
+
 def test_plain_prompt_is_continued_as_it_is(codecs):
     completion = Completion(codecs["qwen3"], TextRequest("the"), None)
     assert answer(completion, "<think>a</think>b")[:2] == ("", "<think>a</think>b")
@@ -152,11 +158,12 @@ def test_second_call_fits_the_context(codecs):
 def test_closer_of_several_tokens_ends_the_first_call(tmp_path):
     write_family(tmp_path, "granite")
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }} <think>{# </think> #}")
-    completion = chat(codec := TextCodec(tmp_path), guide=GUIDE)
+    completion = chat(codec := TextCodec(tmp_path), guide=GUIDE, stream=True)
     assert list(completion.token_request.stop_sequences[0]) == tokens_of(codec, "</think>")
-    completion.feed(tokens_of(codec, "why</think> and on"))
+    assert completion.feed(tokens_of(codec, "why</think>")).reasoning == "why"
+    assert completion.feed(tokens_of(codec, " and on")) is None
     assert prompt_of(completion, completion.remaining()).endswith("why</think>\n\n")
-    assert answer(completion, "{}")[:2] == ("why", "{}")
+    assert answer(completion, "{}")[:2] == ("", "{}")
 
 
 def test_guide_without_reasoning_takes_one_call(codecs):

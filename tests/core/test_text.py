@@ -172,9 +172,11 @@ def test_stop_string_counts_only_if_it_ends_past_min_tokens(piece_codec, min_tok
     assert answer(Completion(piece_codec, request, None), "bxycxyd")[1] == text
 
 
-def test_stop_token_ends_the_answer_even_where_end_tokens_do_not(piece_codec):
+@pytest.mark.parametrize("stream", [False, True])
+def test_stop_token_ends_the_answer_even_where_end_tokens_do_not(piece_codec, stream):
     (stop,) = tokens_of(piece_codec, "x")
-    completion = Completion(piece_codec, TextRequest("a", end_id=-1, stop_token_ids=(stop,)), None)
+    request = TextRequest("a", end_id=-1, stop_token_ids=(stop,), stream=stream)
+    completion = Completion(piece_codec, request, None)
     assert completion.token_request.end_id == stop
     assert answer(completion, "b</s>cxd") == ("", "bc", [], "stop")
 

@@ -31,7 +31,7 @@ def of_request(request: TextRequest, model: str, catalog: Catalog) -> needs.Need
 def of_completion(completion: Completion, request: TextRequest) -> needs.Needs:
     asked = completion.whole_request
     wanted = of_call(asked, request)
-    if completion.takes_two_calls or completion.hides_markers:
+    if completion.needs_token_ids:
         wanted |= needs.MARKERS
     if asked.prompt_logprobs is not None:
         _check_echo(len(asked.prompt), asked.prompt_logprobs, streams=request.stream)

@@ -52,14 +52,15 @@ def test_openai_parses_an_answer_whole_and_streamed(client, model):
 def test_openai_calls_a_tool_and_gives_its_result_back(client, model):
     options = {"model": model, "tools": [openai.pydantic_function_tool(Weather)]}
     chat = client.chat.completions
-    (choice,) = chat.parse(messages=ASKED, tool_choice="required", **options).choices
+    first = chat.parse(messages=ASKED, tool_choice="required", **options)
+    (choice,) = first.choices
     assert choice.finish_reason == "tool_calls"
     calls = choice.message.tool_calls
     assert all(isinstance(each.function.parsed_arguments, Weather) for each in calls)
 
     results = [{"role": "tool", "tool_call_id": each.id, "content": "Yes"} for each in calls]
     after = chat.create(messages=[*ASKED, choice.message, *results], max_tokens=8, **options)
-    assert after.usage.completion_tokens > 0
+    assert after.usage.prompt_tokens > first.usage.total_tokens
 
     named = {"type": "function", "function": {"name": "Weather"}}
     with chat.stream(messages=ASKED, tool_choice=named, **options) as stream:
@@ -76,11 +77,11 @@ def test_openai_responses(client, model):
     function = {"type": "function", "name": "report", "parameters": Weather.model_json_schema()}
     options = {"model": model, "tools": [function]}
     with client.responses.stream(input=ASKED, tool_choice="required", **options) as stream:
-        calls = stream.get_final_response().output
+        calls = (first := stream.get_final_response()).output
     assert [Weather(**json.loads(each.arguments)) for each in calls]
     results = [{"type": "function_call_output", "call_id": x.call_id, "output": "1"} for x in calls]
     after = client.responses.create(input=ASKED + calls + results, max_output_tokens=16, **options)
-    assert after.usage.output_tokens > 0
+    assert after.usage.input_tokens > first.usage.total_tokens
 
 
 @pytest.mark.parametrize("method", [None, "function_calling"])
@@ -100,7 +101,7 @@ def test_langchain_binds_tools(url, model, responses):
     messages += map(look_up.invoke, called.tool_calls)
     assert messages[-1].content.startswith("It is raining")
     after = chat.bind_tools([look_up]).invoke(messages, max_tokens=16)
-    assert after.usage_metadata["output_tokens"] > 0
+    assert after.usage_metadata["input_tokens"] > called.usage_metadata["total_tokens"]
 
 
 @pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel])

@@ -51,6 +51,5 @@ def test_log_likelihoods_are_those_of_transformers(scores, url, model):
     assert {is_greedy for _, is_greedy in wanted} == {False, True}
     for batch_size in (1, 4):
         found = scores("local-completions", batch_size, model=model, base_url=f"{url}/completions")
-        print(max(abs(a - b) for (a, _), (b, _) in zip(found, wanted, strict=True)))
         assert [each for each, _ in found] == pytest.approx([x for x, _ in wanted], abs=1e-3)
         assert [each for _, each in found] == [each for _, each in wanted]

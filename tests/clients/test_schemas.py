@@ -39,10 +39,10 @@ def ask(client, model, schema, **options):
     )
 
 
-def test_of_200_sampled_answers_all_that_end_by_themselves_are_valid(url, model):
+def test_of_200_sampled_answers_all_that_end_by_themselves_are_valid(url):
     with openai.OpenAI(base_url=url, api_key="none") as client, ThreadPoolExecutor(4) as threads:
         replies = list(
-            threads.map(lambda x: ask(client, model, x, n=20, max_tokens=32, seed=0), SCHEMAS)
+            threads.map(lambda x: ask(client, "random", x, n=20, max_tokens=100, seed=0), SCHEMAS)
         )
     ended = []
     for schema, reply in zip(SCHEMAS, replies, strict=True):
@@ -51,9 +51,8 @@ def test_of_200_sampled_answers_all_that_end_by_themselves_are_valid(url, model)
         for text in texts:
             jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
         ended += texts
-    print(len(ended), len(set(ended)))
     assert sum(len(each.choices) for each in replies) == 200
-    assert len(ended) >= 150
+    assert len(ended) >= 190
     assert len(set(ended)) >= 75
 
 

@@ -45,6 +45,7 @@ def grammar_of(guide: Guide, specials: SpecialTokens) -> str:
 def cannot_enforce(guide: Guide, reason: str) -> InvalidRequest:
     # llguidance goes on to quote the answer, and the grammar that we wrote from the guide.
     reason = " ".join(_OUR_LINES.sub("", reason).split())
+    reason = reason.replace("NoExtensionBias", "it allows no token here, and no end")
     if len(reason) > 2 * _REASON_END_CHARS:  # it quotes a whole pattern, and then tells the fault
         reason = f"{reason[:_REASON_END_CHARS]} ... {reason[-_REASON_END_CHARS:]}"
     return InvalidRequest(f"the {guide.kind} cannot be enforced: {reason}")

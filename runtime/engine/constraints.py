@@ -63,7 +63,12 @@ class Grammars:
         own_end = next((each["id"] for each in added if each.get("special")), None)
         if own_end is None:
             raise ValueError("it has no special token")
-        self.tokenizer = tokenizer = LLTokenizer(text, eos_token=own_end)
+        try:
+            self.tokenizer = tokenizer = LLTokenizer(text, eos_token=own_end)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # a panic in Rust is no Exception
+            raise ValueError(error) from None
         self.mask_bytes = -(-vocab_size // 8)
         self._specials = SpecialTokens(
             {

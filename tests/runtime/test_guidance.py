@@ -227,10 +227,18 @@ def test_cancelled_guide_leaves_nothing_behind(new_engine):
     assert (engine.busy, engine.step(), engine._guidance.guided) == (False, [], {})
 
 
-def test_model_with_no_tokenizer_refuses_guides(tmp_path):
+@pytest.mark.parametrize(
+    "token", [None, "<0x"], ids=["no tokenizer", "one that llguidance fails on"]
+)
+def test_model_whose_tokenizer_cannot_be_used_refuses_only_guides(folder, tmp_path, token):
     write_tiny_model(tmp_path)
-    (error,) = errors_of(load_engine(tmp_path, EngineOptions()), guided("json"))
-    assert "tokenizer.json" in str(error)
+    if token:
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        tokenizer["model"]["vocab"][token] = TOKENIZER_SIZE
+        (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    engine = load_engine(tmp_path, EngineOptions())
+    error, none = errors_of(engine, guided("json"), TokenRequest([START], 2))
+    assert ("tokenizer.json" in str(error), none) == (True, None)
 
 
 def test_guides_errors_and_log_probabilities_cross_from_the_engines_process(folder, new_engine):

@@ -12,8 +12,9 @@ from headrace.builders.examples import read_examples
 from headrace.builders.quality.intervals import bootstrap
 from headrace.builders.quality.report import Measures
 from headrace.core.config.schema import Config, Intent
+from headrace.core.config.texts import TextSettings
 from headrace.core.errors import ConfigError, suggest
-from headrace.core.requests import TextRequest, TokenRequest
+from headrace.core.requests import ChatOptions, TextRequest, TokenRequest
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.completion import Completion
 from headrace.core.text.scores import as_typed, drawn_counts, gleu
@@ -62,10 +63,13 @@ class GrammarSet:
         return hashlib.sha256(repr(asked).encode()).hexdigest()
 
     def correct(self, codec: TextCodec, generate: Generate) -> list[str]:
+        """It compares weights, so every checkpoint is asked alike: greedily, with no reasoning."""
+        codec = codec.configured(TextSettings(generation_config=False))
         completions = []
         for text in map(as_typed, self.sources):
             limit = 2 * len(codec.tokenizer.encode(text)) + _SPARE_TOKENS
-            completions.append(Completion(codec, TextRequest(text, limit), self.intent))
+            request = TextRequest(text, limit, chat=ChatOptions(reasoning=False))
+            completions.append(Completion(codec, request, self.intent))
         answers = generate([each.token_request for each in completions])
         for completion, tokens in zip(completions, answers, strict=True):
             completion.feed(tokens)

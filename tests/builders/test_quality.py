@@ -28,6 +28,7 @@ from headrace.core.config.schema import Encoder, Intent
 from headrace.core.errors import ConfigError
 from headrace.core.text.codec import TextCodec
 from support.models import ENCODER
+from support.text_models import write_family
 from support.tiny_models import write_tiny_llm
 
 WINDOWS = [Random(seed).choices(range(290), k=20 + 9 * seed) for seed in range(6)]
@@ -111,6 +112,19 @@ def test_loss_is_counted_for_each_byte_that_was_predicted(source):
     scores = Scorer(source, [tokenizer.encode("the café")]).score()
     bits = scores.surprise.sum() / math.log(2)
     assert bits_per_byte(scores, tokenizer).value == pytest.approx(bits / len(" café".encode()))
+
+
+def test_corrections_are_asked_for_without_reasoning_or_the_files_settings(tmp_path):
+    (tmp_path / "grammar.csv").write_text("source,reference\nthe a,the\n")
+    (write_family(tmp_path, "qwen3") / "generation_config.json").write_text('{"num_beams": 4}')
+    codec = TextCodec(tmp_path)
+
+    def generate(requests):
+        assert codec.tokenizer.decode(requests[0].prompt).endswith("</think>\n\n")
+        return [codec.tokenizer.encode("the")]
+
+    grammar = GrammarSet.read(tmp_path / "grammar.csv", Intent(model="m", reasoning=True))
+    assert grammar.correct(codec, generate) == ["the"]
 
 
 def test_saved_baseline_serves_only_for_the_same_texts(tmp_path, source):

@@ -93,7 +93,9 @@ def main() -> None:
     print("Answer: ", end="")
     for piece in engine.stream(intent, prompt):
         print(piece, end="", flush=True)
-    print("\nRelated:", engine.related(options.question).model_dump_json())
+    print()
+    if intent == "chat":
+        print("Related:", engine.related(options.question).model_dump_json())
 
 
 if __name__ == "__main__":

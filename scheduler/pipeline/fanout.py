@@ -11,8 +11,11 @@ from headrace.scheduler.pipeline.attempts import Attempts, Client
 from headrace.scheduler.pipeline.crashes import as_request_error
 from headrace.scheduler.pipeline.operation import AT_ONCE, Branch, Operation
 from headrace.scheduler.pipeline.outcome import Outcome
+from headrace.scheduler.placement.clock import Timer
 from headrace.scheduler.placement.pools import Placement
 from headrace.scheduler.policy.needs import NOTHING, Needs
+
+_TOKENS_IN_A_TURN = 32_000  # of prompts, which take about a millisecond to send
 
 
 class Holder(Client, Protocol):
@@ -32,6 +35,8 @@ class Fanout:
         assert operation.branches is not None
         self._operation = operation
         self._waiting = enumerate(operation.branches)
+        self._next = next(self._waiting, None)
+        self._timer: Timer | None = None
         self._placement = placement
         self._outcome = outcome
         self._client: Holder | None = client
@@ -43,6 +48,8 @@ class Fanout:
         outcome.branches = []
 
     def start(self) -> None:
+        """Begin as many branches as may run now."""
+        self._timer = None
         try:
             self._fill()
         except Exception as error:
@@ -51,6 +58,8 @@ class Fanout:
     def stop(self, error: RequestError) -> None:
         if client := self._client:
             self._client = None
+            if self._timer:
+                self._timer.cancel()
             for run in list(self._running):
                 run.attempts.stop(error)
             client.part_ended(error, [])
@@ -85,31 +94,39 @@ class Fanout:
             self._crashed(problem)
 
     def _go_on(self, run: "_Run", last_pieces: list[Any]) -> None:
-        if self._client and run.outcome.usage:
-            self._client.hold(run.outcome.usage.tokens * run.branch.bytes_per_token)
-        self._fill()
-        if self._running:
-            self.deliver(run, last_pieces, run.outcome.usage.tokens if run.outcome.usage else 0)
-        elif client := self._client:
+        used_tokens = run.outcome.usage.tokens if run.outcome.usage else 0
+        if client := self._client:
+            client.hold(used_tokens * run.branch.bytes_per_token)
+        if self._running or self._next:
+            self.deliver(run, last_pieces, used_tokens)
+            if not self._timer:
+                self.start()
+        elif client:
             self._client = None
             self._operation.origin = self._operation.origin or run.branch.operation.origin
             client.part_ended(None, [(run.index, last_pieces)])
 
     def _fill(self) -> None:
-        while (
-            self._client and len(self._running) < AT_ONCE and (found := next(self._waiting, None))
-        ):
-            index, branch = found
-            caller, job = self._outcome.caller, branch.operation.job
-            if index >= AT_ONCE:  # it has waited for its turn, and not for a replica
-                caller = replace(caller, arrived_s=self._placement.clock.now())
-            job.arrived_s = caller.arrived_s
-            job.needs |= self._required
-            run = _Run(self, index, branch, Outcome(self._outcome.name, caller), self._placement)
-            self._running[run] = None
-            if self._is_paused:
-                run.attempts.set_paused(True)
-            run.attempts.start()
+        tokens = 0
+        while self._client and self._next and len(self._running) < AT_ONCE:
+            if tokens > _TOKENS_IN_A_TURN:
+                self._timer = self._placement.clock.call_later(0, self.start)
+                return
+            (index, branch), self._next = self._next, next(self._waiting, None)
+            tokens += branch.operation.job.prompt_tokens
+            self._begin(index, branch)
+
+    def _begin(self, index: int, branch: Branch) -> None:
+        caller, job = self._outcome.caller, branch.operation.job
+        if index >= AT_ONCE:  # it has waited for its turn, and not for a replica
+            caller = replace(caller, arrived_s=self._placement.clock.now())
+        job.arrived_s = caller.arrived_s
+        job.needs |= self._required
+        run = _Run(self, index, branch, Outcome(self._outcome.name, caller), self._placement)
+        self._running[run] = None
+        if self._is_paused:
+            run.attempts.set_paused(True)
+        run.attempts.start()
 
     def _book(self, run: "_Run", error: RequestError | None) -> None:
         """Each prompt is the client's to pay for once, however many branches read it."""

@@ -6,8 +6,8 @@ import queue
 import re
 import subprocess
 import sys
-from pathlib import Path
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -296,6 +296,23 @@ def test_official_openai_client_chats_and_embeds(served):
     assert [round(sum(x * x for x in each.embedding), 3) for each in vectors] == [1, 1]
 
 
+def test_the_example_answers_from_the_right_passage(served):
+    example = Path(__file__).parents[2] / "examples" / "answer_engine.py"
+    command = [
+        sys.executable,
+        example,
+        "Why does the Moon have phases?",
+        f"--url=http://{served.http}",
+    ]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    intent, best, _, *answer, related = printed.splitlines()
+    assert intent == "Intent: chat"
+    assert best.startswith("Source: The Moon has phases because")
+    assert "Moon" in " ".join(answer)
+    questions = json.loads(related.removeprefix("Related: "))["questions"]
+    assert [each[-1] for each in questions] == ["?"] * 3
+
+
 async def test_stream_whose_replica_is_killed_goes_on_with_the_same_text(served, replicas):
     """It is the last test here, since it takes a replica away."""
     client = Client(served.grpc)
@@ -315,20 +332,3 @@ async def test_stream_whose_replica_is_killed_goes_on_with_the_same_text(served,
             victim.kill()
     assert answer.text == unbroken.text
     assert await metric(served.metrics, "headrace_retries_total", kind="resume") == 1
-
-
-def test_the_example_answers_from_the_right_passage(served):
-    example = Path(__file__).parents[2] / "examples" / "answer_engine.py"
-    command = [
-        sys.executable,
-        example,
-        "Why does the Moon have phases?",
-        f"--url=http://{served.http}",
-    ]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    intent, best, _, *answer, related = printed.splitlines()
-    assert intent == "Intent: chat"
-    assert best.startswith("Source: The Moon has phases because")
-    assert "Moon" in " ".join(answer)
-    questions = json.loads(related.removeprefix("Related: "))["questions"]
-    assert [each[-1] for each in questions] == ["?"] * 3

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import suppress
+from random import Random
 
 import openai
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from headrace.scheduler.pipeline.operation import AT_ONCE
 from support.fake_triton import EchoLlm, Failure
 from support.models import SMALL
+from support.scripted_llm import ScriptedLlm
 from support.waiting import until
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -171,3 +174,51 @@ async def test_nothing_is_sent_unless_all_can_be(rig, replicas, body, named):
     error = await gateway.refusal("/v1/completions", {"model": "m", "prompt": "a"} | body)
     assert named in error["message"]
     assert not calls(replicas)
+
+
+async def test_choices_of_a_long_prompt_begin_over_several_turns_of_the_loop(rig, replicas):
+    gateway, seen = await rig.serve(replicas, gateway={"policy": "round-robin"}), set()
+    for replica in replicas:
+        replica.models["m"].gate.clear()
+    create = gateway.openai().completions.create
+    reply = asyncio.create_task(create(model="m", prompt=[5] * 8000, n=12))
+    while gateway.leases < 12:
+        seen.add(gateway.leases)
+        await asyncio.sleep(0)
+    assert seen == {0, 5, 10}
+    for replica in replicas:
+        replica.models["m"].gate.set()
+    assert len((await reply).choices) == 12
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_whatever_fails_a_client_gets_whole_choices_or_an_error(rig, keys, seed):
+    source, right = Random(seed), rig.llm().script
+
+    class Unsteady(ScriptedLlm):
+        async def respond(self, call):
+            async for outputs in super().respond(call):
+                await asyncio.sleep(source.random() / 500)
+                if source.random() < 0.012 * seed:
+                    raise Failure("INTERNAL", "CUDA error")
+                yield outputs
+
+    replicas = [await rig.replica(Unsteady("m", rig.llm().tokenizer)) for _ in range(3)]
+    gateway = await rig.serve(replicas, gateway=keys(app={}))
+    gateway.process.pipeline.observers.append((outcomes := []).append)
+    for count in range(1, 4):
+        n, texts, usage = source.choice([2, 5, 20]), defaultdict(str), None
+        create = gateway.openai("app").completions.create
+        with suppress(openai.APIError):
+            async for chunk in await create(model="m", prompt=["a", "b c"], n=n, **WITH_USAGE):
+                usage = chunk.usage
+                for choice in chunk.choices:
+                    texts[choice.index] += choice.text
+        assert len(outcomes) == count
+        assert all(right.startswith(each) for each in texts.values())
+        assert bool(usage) == (outcomes[-1].error is None)
+        if usage:
+            assert list(texts.values()) == [right] * 2 * n
+            assert usage.total_tokens == outcomes[-1].usage.tokens == 3 + 2 * n * 7
+        await until(lambda: not gateway.leases)
+        assert gateway.process.pipeline.budget.request_bytes == 0

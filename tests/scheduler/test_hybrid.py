@@ -178,6 +178,28 @@ async def test_shadow_is_compared_and_counted_apart(start, stream, monkeypatch):
     assert await gateway.metric("headrace_tokens_total", kind="output") == 2
 
 
+@pytest.mark.parametrize(("city", "same"), [("Oslo", 1), ("Rome", 0)])
+async def test_shadow_of_a_call_is_compared_by_the_call(
+    start, rig, vendor, monkeypatch, city, same
+):
+    monkeypatch.setattr(shadows, "_OWN_COPIES", 0)
+    ours = await rig.replica(
+        rig.llm('<tool_call>{"name": "go", "arguments": {"to": "Oslo"}}</tool_call>')
+    )
+    call = {"id": "1", "function": {"name": "go", "arguments": f'{{"to":"{city}"}}'}}
+    vendor.reply = {"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "stop"}]}
+    pool = {"triton": [ours.option], "model_name": "m"}
+    gateway = await start(TRIED, {"candidate": "vendor", "shadow": 1}, pool)
+    await gateway.openai("open").chat.completions.create(
+        model="chat",
+        messages=[{"role": "user", "content": "Take me to Oslo."}],
+        tools=[{"type": "function", "function": {"name": "go"}}],
+    )
+    tally = watch(gateway)
+    await until(lambda: tally("vendor").compared)
+    assert (tally("vendor").same, tally("vendor").signs, tally("own").signs) == (same, {}, {})
+
+
 async def test_shadow_between_openai_pools_agrees(start, rig):
     ours = (await rig.vendor()).pool | {"outside": False}
     gateway = await start(TRIED, {"candidate": "vendor", "shadow": 1}, ours)

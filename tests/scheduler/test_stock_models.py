@@ -10,6 +10,7 @@ from headrace.core.contracts.model_config import declare
 from headrace.core.contracts.tensors import Tensor, TensorSpec
 from headrace.core.errors import ConfigError
 from headrace.scheduler.access.gate import load_keys
+from headrace.scheduler.upstreams.triton import wire
 from support.client import bearer, tensor_request, text_request, token_request
 from support.fake_triton import EchoLlm, Model
 from support.models import SMALL
@@ -188,3 +189,44 @@ def test_tenants_with_no_config_are_told_only_of_the_flag(keys):
     config = Config(gateway={"keys_file": keys(a={}, b={})["keys_file"]})
     with pytest.raises(ConfigError, match=r"reveal; allow that with --share-prefix-cache$"):
         load_keys(config)
+
+
+CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+JSON = {"response_format": {"type": "json_object"}}
+GUIDED = {"guided_decoding_guide_type": "BYTES", "guided_decoding_guide": "BYTES"}
+
+
+async def test_a_model_that_gives_text_calls_tools_too(rig):
+    texts = (b"Wait. <tool_", b'call>{"name": "now", "argum', b'ents": {"a": 1}}</tool_call>')
+    gateway = await rig.configured(
+        models=configured([await rig.replica(Writer("ensemble", VLLM, texts))])
+    )
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    (choice,) = (await gateway.openai().chat.completions.create(**CHAT, tools=tools)).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.message.content, choice.finish_reason) == ("Wait.", "tool_calls")
+    assert (call.function.name, call.function.arguments) == ("now", '{"a": 1}')
+
+
+async def test_a_model_that_gives_text_gets_a_guide_if_it_has_the_inputs(rig):
+    replica = await rig.replica(Writer("ensemble", {"max_tokens": "INT32"} | GUIDED, [b"{}"]))
+    gateway = await rig.configured(models=configured([replica]))
+    assert (await gateway.post("/v1/chat/completions", CHAT | JSON))[0] == 200
+    sent = {each.name: each.values for each in wire.read_inputs(replica.calls[0].request)}
+    assert sent["guided_decoding_guide_type"] == [b"json"]
+
+
+@pytest.mark.parametrize("inputs", [VLLM, LLM_API])
+async def test_what_a_model_that_gives_text_cannot_honour_is_refused_by_name(rig, inputs):
+    replica = await rig.replica(Writer("ensemble", inputs))
+    gateway = await rig.configured(models=configured([replica]))
+    for more, named in (
+        (JSON, "response_format"),
+        ({"logprobs": 1}, "logprobs"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"stop_token_ids": [5]}, "stop_token_ids"),
+        ({"prompt": [5, 6]}, "token ids"),
+    ):
+        body = {"model": "chat", "prompt": "Hi", "temperature": 0} | more
+        assert named in (await gateway.refusal("/v1/completions", body))["message"]
+    assert not replica.calls

@@ -5,11 +5,14 @@ import json
 import openai
 import pytest
 
+from headrace.core.text.tokenizer import Tokenizer
 from headrace.scheduler.policy.signs import signs_in
 from support.client import text_request
 from support.fake_openai import chunk
 from support.fake_triton import Failure
 from support.models import SMALL
+from support.scripted_llm import ScriptedLlm
+from support.text_models import write_family
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -300,3 +303,63 @@ async def test_an_answer_that_is_only_calls_is_judged_by_them_on_any_pool(rig, v
         {('rain {"city": "Oslo"}\nsun {"city": "水車"}', "tool_calls")},
     )
     assert signs_in("Hello", *judged.pop()) == []
+
+
+@pytest.fixture
+def thinker(tmp_path):
+    """The folder of a model that reasons unless it is told not to, and its tokenizer."""
+    return str(write_family(tmp_path, "qwen3")), Tokenizer(tmp_path)
+
+
+async def serving(rig, source, *replicas):
+    pools = {"p": {"triton": [each.option for each in replicas]}}
+    return await rig.loaded(models={"m": {"source": source, "pools": pools}})
+
+
+@pytest.mark.parametrize(
+    "more", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
+)
+async def test_reasoning_is_kept_apart_or_turned_off(rig, thinker, more):
+    source, tokenizer = thinker
+    replica = await rig.replica(ScriptedLlm("m", tokenizer, "<think>hm</think>yes"))
+    gateway, asked = await serving(rig, source, replica), {"model": "m", "messages": HELLO}
+    whole = await gateway.openai().chat.completions.create(**asked)
+    for message in (whole.choices[0].message, (await streamed(gateway, **asked)).message):
+        assert (message.reasoning_content, message.content.strip()) == ("hm", "yes")
+    assert (
+        0 < whole.usage.completion_tokens_details.reasoning_tokens < whole.usage.completion_tokens
+    )
+
+    await gateway.post(CHAT, asked | more)
+    prompts = [tokenizer.decode(each.asked.prompt) for each in replica.calls]
+    assert [each.endswith("</think>\n\n") for each in prompts] == [False, False, True]
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+async def test_a_schema_holds_from_the_end_of_the_reasoning(rig, thinker, breaks):
+    source, tokenizer = thinker
+
+    def script(asked):
+        return '{"city": "oslo"}' if asked.guide else "hm</think>"
+
+    replicas = [await rig.replica(ScriptedLlm("m", tokenizer, script)) for _ in range(2)]
+    gateway = await serving(rig, source, *replicas)
+    outcomes = outcomes_of(gateway)
+
+    class FailsAtTheGuide(ScriptedLlm):
+        async def respond(self, call):
+            if call.asked.guide and sum(len(each.calls) for each in replicas) == 2:
+                raise Failure("INTERNAL", "CUDA error")
+            async for outputs in super().respond(call):
+                yield outputs
+
+    for replica in replicas if breaks else ():
+        replica.models["m"] = FailsAtTheGuide("m", tokenizer, script)
+    choice = await streamed(
+        gateway, model="m", messages=HELLO, response_format=AS_CITY, logprobs=True
+    )
+    assert choice.message.reasoning_content == "hm"
+    assert (json.loads(choice.message.content), choice.finish_reason) == ({"city": "oslo"}, "stop")
+    assert sorted(len(each.calls) for each in replicas) == ([1, 2] if breaks else [0, 2])
+    made = len(tokenizer.encode("hm</think>") + tokenizer.encode('{"city": "oslo"}'))
+    assert outcomes[0].usage.output_tokens == len(choice.logprobs.content) == made

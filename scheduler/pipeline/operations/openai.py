@@ -53,6 +53,7 @@ class OpenAiOperation(Operation[bytes]):
             job.max_tokens = limit or job.max_tokens
             self.expected_tokens += limit * _answers(body)
             self.open_ended_answers = 0 if limit else _answers(body)
+        self.is_exacting = "tools" in body or "response_format" in body
         self._pipeline = pipeline
         self._caller = caller
         self._request = request

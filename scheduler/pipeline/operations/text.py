@@ -177,7 +177,7 @@ class TextOperation(Operation[TextEvent]):
             return self._tokenize_for_any_pool()
         if not self._can_begin(needs.OPENAI):
             return self._tokenize_for_any_pool()
-        with suppress(InvalidRequest):
+        with suppress(RequestError):
             prompt, wanted = self._tokenize_for_any_pool()
             if self._can_begin(wanted):
                 return prompt, wanted

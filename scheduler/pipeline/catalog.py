@@ -1,5 +1,7 @@
 """What the names that clients use stand for."""
 
+import functools
+
 from headrace.core.config.schema import Config
 from headrace.core.contracts.stock import TextModel
 from headrace.core.errors import Code, RequestError, quote, suggest
@@ -11,6 +13,8 @@ from headrace.scheduler.fleet.directory import Directory
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline.codecs import Codecs
 from headrace.scheduler.policy import needs
+
+_route = functools.lru_cache(maxsize=1024)(Route)  # a frozen one is slow to make
 
 
 class Catalog:
@@ -124,7 +128,7 @@ class Catalog:
 
     def route_model(self, name: str) -> Route:
         """For a name that is a model's, or an adapter's."""
-        return Route(self._bases[name], adapter=name) if name in self._bases else Route(name)
+        return _route(self._bases[name], adapter=name) if name in self._bases else _route(name)
 
     def route_intent(self, intent: str | None) -> Route:
         return self._intents.route(intent)

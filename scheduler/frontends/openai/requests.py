@@ -65,7 +65,8 @@ def read_body(kind: type[Body], body: Json) -> Body:
         if error.error_count() > _MAX_MISTAKES:  # listing them would take too long
             raise InvalidRequest(f"the request has {error.error_count()} mistakes") from None
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
-        name = ".".join(str(each) for each in problem["loc"] if not _is_a_type(str(each)))
+        field, *steps = map(str, problem["loc"] or ("",))
+        name = ".".join([field, *(each for each in steps if not _is_a_type(each))])
         is_unknown = problem["type"] == "extra_forbidden"
         advice = " is not supported; leave it out" if is_unknown else f": {problem['msg'][:200]}"
         raise refusal(name, advice) from None

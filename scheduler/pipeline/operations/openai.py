@@ -22,6 +22,7 @@ from headrace.scheduler.upstreams.openai.calls import ENCODER_PATHS, OpenAiCall,
 from headrace.scheduler.upstreams.openai.replies import Json
 from headrace.scheduler.upstreams.openai.requests import OpenAiRequest
 
+_SEVERAL = frozenset({"prompt", "n", "best_of"})
 _text_of = operator.itemgetter(1)
 
 
@@ -51,8 +52,9 @@ class OpenAiOperation(Operation[bytes]):
             job.objectives = pipeline.config.objectives(self.model)
             limit = _count(body.get("max_completion_tokens")) or _count(body.get("max_tokens"))
             job.max_tokens = limit or job.max_tokens
-            self.expected_tokens += limit * _answers(body)
-            self.open_ended_answers = 0 if limit else _answers(body)
+            answers = 1 if _SEVERAL.isdisjoint(body) else _answers(body)
+            self.expected_tokens += limit * answers
+            self.open_ended_answers = 0 if limit else answers
         self.is_exacting = "tools" in body or "response_format" in body
         self._pipeline = pipeline
         self._caller = caller

@@ -14,6 +14,7 @@ from headrace.control.reports.runs import side_by_side, tail_plots
 from headrace.control.terminal import notes, print_json, printable
 from headrace.control.traffic.choice import choose_requests, choose_standard
 from headrace.control.traffic.generator import Run, generate_load
+from headrace.control.traffic.results import Standard
 from headrace.control.traffic.targets import OpenAiTarget, Target, TritonTarget
 from headrace.control.traffic.workloads import Lengths, at_rate, rate_of
 from headrace.core.errors import ConfigError
@@ -41,6 +42,7 @@ def load(
     standard = choose_standard(
         *(options.pop(key) for key in ("profile", "ttft_ms", "tpot_ms", "total_ms"))
     )
+    check_measurable(standard, streams=options["streams"])
     count = count or (0 if trace else _SYNTHETIC_REQUESTS)
     requests = choose_requests(
         trace,
@@ -72,6 +74,11 @@ def load(
     for remark in remarks(run):
         notes.print(printable(remark), style="yellow")
     return bool(summary["availability"])
+
+
+def check_measurable(standard: Standard, *, streams: bool) -> None:
+    if standard.objectives.tpot_ms and not streams:
+        raise ConfigError("--no-stream hides the gaps that --tpot-ms judges; use --total-ms")
 
 
 @asynccontextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-from headrace.control.commands.load import open_target, remarks
+from headrace.control.commands.load import check_measurable, open_target, remarks
 from headrace.control.reports.pages import Rows, print_table, write_page
 from headrace.control.reports.runs import attainment_plot, one_a_row
 from headrace.control.simulation.rounds import in_round
@@ -54,6 +54,7 @@ def ramp(
 
     standard = choose_standard(**take("profile", "ttft_ms", "tpot_ms", "total_ms"))
     require_objectives(standard, "ramp")
+    check_measurable(standard, streams=options["streams"])
     workload = partial(
         choose_requests,
         **take("trace", "workload", "lengths", "prompts", "max_tokens", "poisson", "seed"),

@@ -24,6 +24,10 @@ def _times(key: str, percentile: str) -> Callable[[Summary], str]:
     return lambda summary: f"{summary[key][percentile]:.0f}" if summary[key] else "-"
 
 
+def _speed_per_user(summary: Summary) -> str:
+    return f"{speed:.0f}" if (speed := summary["tokens_per_s_per_user"]) else "-"
+
+
 _LINES: dict[str, Callable[[Summary], str]] = {
     "requests/s": lambda summary: rate_text(summary["rate_rps"]),
     "within objectives": lambda summary: f"{summary['within_objectives']:.2%}",
@@ -34,7 +38,7 @@ _LINES: dict[str, Callable[[Summary], str]] = {
     "token gap, P99 ms": _times("token_gap_ms", "p99"),
     "token gap, worst ms": _times("token_gap_ms", "max"),
     "whole answer, P99 ms": _times("total_ms", "p99"),
-    "tokens/s per user": lambda summary: f"{summary['tokens_per_s_per_user'] or 0:.0f}",
+    "tokens/s per user": _speed_per_user,
     "tokens/s in all": lambda summary: f"{summary['output_tokens_per_s']:.0f}",
 }
 

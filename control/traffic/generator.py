@@ -58,7 +58,8 @@ async def generate_load(target: Target, requests: Sequence[Request], standard: S
 
         def on_text() -> None:
             elapsed_s = time.monotonic() - due_s
-            if outcome.first_s is None:
+            outcome.is_one_piece = outcome.first_s is None
+            if outcome.is_one_piece:
                 outcome.first_s = elapsed_s
             else:
                 results.add_gap(elapsed_s - outcome.total_s)

@@ -27,6 +27,8 @@ class Measurement:
     output_tokens: int = 0
     error: str | None = None
     met: bool = False
+    is_one_piece: bool = False
+    """Then nothing shows how fast its tokens were made."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +96,7 @@ class Results:
         speeds = [
             (each.output_tokens - 1) / (each.total_s - first_s)
             for each, first_s in streamed
-            if each.output_tokens > 1 and each.total_s > first_s
+            if each.output_tokens > 1 and each.total_s > first_s and not each.is_one_piece
         ]
         # Concurrency is of requests on replicas. A slower start than the best is a wait.
         firsts = [first_s for _, first_s in streamed]

@@ -54,6 +54,15 @@ def test_whole_answers_arrive_in_one_piece(targets, protocol):
     summary = json.loads(headrace("load", targets[protocol], *options, "--json").stdout)
     assert (summary["availability"], summary["token_gap_ms"]) == (1, None)
     assert summary["first_token_ms"]["p50"] > 50 * 5
+    assert summary["tokens_per_s_per_user"] is None
+
+
+@pytest.mark.parametrize("command", ["load", "ramp"])
+def test_gaps_of_whole_answers_are_not_judged(targets, command):
+    result = headrace(
+        command, targets["triton"], "--workload=grammar", "--no-stream", "--tpot-ms=9"
+    )
+    assert "--no-stream hides the gaps that --tpot-ms judges" in result.stderr
 
 
 def test_errors_are_counted_and_names_stay_text_in_the_page(targets, tmp_path):

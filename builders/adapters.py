@@ -13,6 +13,8 @@ from headrace.core.errors import ConfigError, SetupError
 from headrace.core.families import LLAMA
 from headrace.core.hub import OutOfReach, fetch_text_files
 from headrace.core.names import ADAPTER_WEIGHTS
+from headrace.core.text.codec import TextCodec
+from headrace.core.text.tokenizer_settings import TokenizerSettings
 
 
 def checked_adapters(llm: Llm) -> dict[str, HeldAdapter]:
@@ -36,6 +38,7 @@ def checked_adapters(llm: Llm) -> dict[str, HeldAdapter]:
             own = (held := HeldAdapter.find(adapter)).open()
             updates = read_updates(own, tensors_in(own / ADAPTER_WEIGHTS), base)
             _check_template(own, folder)
+            _check_tokens(own, folder)
             if llm.engine.runtime == "tensorrt-llm-api":
                 _check_for_llm_api(updates, base, llm.engine)
         except OutOfReach:
@@ -69,6 +72,27 @@ def _check_template(adapter: Path, base: Path) -> None:
         raise SetupError(
             "it was saved with another chat template than its model's, which its requests would "
             "get; give the model that template, or serve a copy of the adapter without it"
+        )
+
+
+def _check_tokens(adapter: Path, base: Path) -> None:
+    """Training may also add tokens, or choose another end token. Padding changes no answer."""
+    own, inherited = TokenizerSettings.read(adapter), TokenizerSettings.read(base)
+    added = own.added.keys() - inherited.added.keys() - {own.named.get("pad_token")}
+    end = own.named.get("eos_token")
+    if not added and end in (None, inherited.named.get("eos_token")):
+        return
+    codec = TextCodec(base)  # which is slow to load, and knows what the other files add
+    way_out = "give the model that tokenizer, or serve a copy of the adapter without it"
+    if unknown := [each for each in added if codec.tokenizer.token_id(each) is None]:
+        raise SetupError(
+            f"it was saved with a tokenizer that has the token {min(unknown)!r}, which its model's "
+            f"lacks; {way_out}"
+        )
+    if end and codec.tokenizer.token_id(end) not in codec.end_ids:
+        raise SetupError(
+            f"it was saved with a tokenizer whose end token is {end!r}, at which its model's "
+            f"answers do not end; {way_out}"
         )
 
 

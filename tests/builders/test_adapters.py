@@ -119,6 +119,18 @@ def test_files_that_would_be_ignored_or_cannot_be_read_are_refused(folder):
         check(folder)
 
 
+def test_tokenizer_beside_an_adapter_may_differ_only_in_its_padding(folder):
+    stated = {"pad_token": "[PAD]", "added_tokens_decoder": {"9000": {"content": "[PAD]"}}}
+    (path := folder / "sql/tokenizer_config.json").write_text(json.dumps(stated))
+    assert check(folder)
+    change_settings(path, pad_token=None)
+    with pytest.raises(SetupError, match=r"has the token '\[PAD\]', which its model's lacks"):
+        check(folder)
+    change_settings(path, added_tokens_decoder={}, eos_token="a")
+    with pytest.raises(SetupError, match="whose end token is 'a'"):
+        check(folder)
+
+
 @pytest.mark.parametrize(
     ("engine", "way_out"),
     [

@@ -11,10 +11,8 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from headrace.builders.build.assemble import model_fingerprints, settings_fingerprint
-from headrace.builders.store import Store
+from headrace.builders.build.assemble import settings_fingerprint
 from headrace.control.local.classifier import OwnClassifier, check_own_classifier
-from headrace.control.local.plan import most_replicas
 from headrace.control.local.preflight import check_secrets
 from headrace.control.local.requirements import check_local_serving
 from headrace.control.local.versions import check_local_adapters, download_models, with_built_text
@@ -24,7 +22,6 @@ from headrace.control.scaling.scaler import Scalable
 from headrace.core.config.gateway import FIXED_AT_START
 from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError
-from headrace.core.names import CLASSIFIER
 from headrace.core.tasks import Tasks
 from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.app.gateway import Gateway, run_gateway, tune_the_interpreter
@@ -193,20 +190,6 @@ def _check_reloadable(old: Config, new: Config) -> None:
         raise ConfigError("the `control` section changes only with a restart")
     if configured_services(old) != configured_services(new):
         raise ConfigError("kubernetes pools change only with a restart")
-    for pool in old.local_pools.keys() & new.local_pools.keys():
-        sizes = [
-            (each.local_pools[pool], most_replicas(each)[pool], pool in each.scaled_pools)
-            for each in (old, new)
-        ]
-        if sizes[0] != sizes[1]:
-            raise ConfigError(f"the size of the local pool {pool} changes only with a restart")
-        before, after = model_fingerprints(old, pool), model_fingerprints(new, pool)
-        for name in sorted((before.keys() & after.keys()) - {CLASSIFIER}):
-            if before[name] != after[name] and not Store(old.store).current(pool):
-                raise ConfigError(
-                    f"the settings of {name} in the local pool {pool} change only with a build "
-                    "or a restart"
-                )
 
 
 def _has_changed(old: Config, new: Config, pool: str) -> bool:

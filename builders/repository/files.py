@@ -67,9 +67,17 @@ class Built:
     """By model, as they were found at their sources."""
 
 
-def repository_files(config: Config, pool: str, built: Built | None = None) -> Files:
-    """By path. The router and the ensemble come along if all that they call is in this pool."""
-    writer = _Writer(config, built)
+def repository_files(
+    config: Config,
+    pool: str,
+    built: Built | None = None,
+    adapters: Mapping[str, HeldAdapter] | None = None,
+) -> Files:
+    """By path. The router and the ensemble come along if all that they call is in this pool.
+
+    With no build, `adapters` are listed as given, and any others as their sources now are.
+    """
+    writer = _Writer(config, built, adapters or {})
     llms = built.llms if built else config.llms_in(pool)
     encoders = config.encoders_in(pool)
     for name, llm in llms.items():
@@ -91,18 +99,25 @@ def checked_head(config: Config, path: Path) -> TrainedHead:
     return head
 
 
-def write_repository(files: Mapping[str, str], folder: Path) -> None:
+def write_repository(files: Mapping[str, str | Path], folder: Path) -> None:
+    """A file that is given as a path becomes a link to it."""
     with new_folder(folder) as draft:
         for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_text(content, encoding="utf-8")
+            if isinstance(content, Path):
+                (draft / name).symlink_to(content)
+            else:
+                (draft / name).write_text(content, encoding="utf-8")
 
 
 class _Writer:
-    def __init__(self, config: Config, built: Built | None) -> None:
+    def __init__(
+        self, config: Config, built: Built | None, adapters: Mapping[str, HeldAdapter]
+    ) -> None:
         self.files: Files = {}
         self._config = config
         self._built = built
+        self._given_adapters = adapters
 
     def llm(self, name: str, llm: Llm) -> None:
         if llm.engine.needs_build and not self._built:
@@ -161,7 +176,10 @@ class _Writer:
 
     def _adapters(self, model: str, llm: Llm) -> dict[str, HeldAdapter]:
         if not self._built:
-            return {name: HeldAdapter.find(each) for name, each in llm.adapters.items()}
+            return {
+                name: self._given_adapters.get(name) or HeldAdapter.find(each)
+                for name, each in llm.adapters.items()
+            }
         found = self._built.adapters.get(model, {})
         return {name: self._held(x, f"./{ADAPTERS}/{x.digest}") for name, x in found.items()}
 

@@ -7,8 +7,9 @@ from typing import Self
 
 from headrace.builders.build.assemble import model_fingerprints
 from headrace.builders.build.steps import fingerprint
-from headrace.builders.repository.files import REPOSITORY, repository_files
+from headrace.builders.repository.files import ADAPTERS, REPOSITORY, repository_files
 from headrace.builders.store import Manifest
+from headrace.control.local.adapter_copies import AdapterCopy, copy_of
 from headrace.core.adapters.held import HeldAdapter
 from headrace.core.config.schema import Config
 from headrace.core.names import CLASSIFIER, ENSEMBLE, ROUTER, flat_name
@@ -23,14 +24,20 @@ class Contents:
     """None serves the config's sources as they are."""
     identities: Mapping[str, str]
     """For each model and adapter that the config wants of the pool, what tells it from others."""
+    adapters: Mapping[str, HeldAdapter]
+    """Those that no build holds, as they were when the config was read."""
+    copies: Mapping[str, AdapterCopy]
+    """Of those of them that are folders. One from the Hub is pinned to its commit."""
 
     @classmethod
     def read(cls, config: Config, pool: str, version: Path | None) -> Self:
         """It reads files, and may ask the Hub about an adapter."""
-        found = _of_build(config, pool, version) if version else _of_sources(config, pool)
+        adapters = {} if version else _find_adapters(config, pool)
+        copies = {name: copy_of(each) for name, each in adapters.items() if not each.revision}
+        found = _of_build(config, pool, version) if version else _of_sources(config, pool, adapters)
         if CLASSIFIER in found:  # these two call all the rest
             found |= dict.fromkeys((ROUTER, ENSEMBLE), fingerprint(found, str(version)))
-        return cls(config, pool, version, found)
+        return cls(config, pool, version, found, adapters, copies)
 
     @property
     def names(self) -> frozenset[str]:
@@ -38,8 +45,16 @@ class Contents:
 
     @property
     def memberships(self) -> dict[str, Membership]:
-        held = self.identities.keys() & self.config.pooled.keys()
-        return {name: Membership(self.pool, flat_name(name)) for name in held}
+        return {
+            name: Membership(
+                self.pool,
+                flat_name(name),
+                model.checkpoint_in(self.pool),
+                "" if self.version else self.identities[name],
+            )
+            for name, model in self.config.pooled.items()
+            if name in self.identities
+        }
 
     def can_stand_for(self, wanted: Self) -> bool:
         """Whether a replica that was started with these holds just what is wanted."""
@@ -47,23 +62,41 @@ class Contents:
             return self.version == wanted.version
         return self.identities == wanted.identities
 
-    def shared_with(self, wanted: Self) -> frozenset[str]:
+    def shared_with(self, wanted: Self, served: frozenset[str] = frozenset()) -> frozenset[str]:
+        """What a replica may serve of `wanted` until it is replaced.
+
+        An LLM that it has `served` so far goes on with its old source and settings, as it would
+        with an old build, or one new replica would get all the pool's requests. An encoder does
+        not, since two sources' vectors cannot be compared.
+        """
         if self.can_stand_for(wanted):
             return wanted.names
-        return frozenset(name for name, _ in self.identities.items() & wanted.identities.items())
+        same = frozenset(name for name, _ in self.identities.items() & wanted.identities.items())
+        llms = self.config.llms_in(self.pool).keys() & wanted.config.llms_in(self.pool).keys()
+        return same | (served & llms)
 
-    def repository(self) -> Path | dict[str, str]:
+    def repository(self) -> Path | Mapping[str, str | Path]:
         if self.version:
             return self.version / REPOSITORY
-        return repository_files(self.config, self.pool)
+        listed = dict(self.adapters)
+        links: dict[str, Path] = {}
+        for name, copy in self.copies.items():
+            folder = f"{ADAPTERS}/{listed[name].digest}"
+            listed[name] = listed[name].model_copy(update={"source": f"./{folder}"})
+            model = flat_name(self.config.adapter_bases[name])
+            links |= {f"{model}/1/{folder}/{file}": path for file, path in copy.paths.items()}
+        return {**repository_files(self.config, self.pool, adapters=listed), **links}
 
 
-def _of_sources(config: Config, pool: str) -> dict[str, str]:
-    found = model_fingerprints(config, pool)
-    for model, llm in config.llms_in(pool).items():
-        for name, adapter in llm.adapters.items():
-            found[name] = f"{model} {HeldAdapter.find(adapter).digest}"
-    return found
+def _find_adapters(config: Config, pool: str) -> dict[str, HeldAdapter]:
+    llms = config.llms_in(pool).values()
+    return {name: HeldAdapter.find(each) for llm in llms for name, each in llm.adapters.items()}
+
+
+def _of_sources(config: Config, pool: str, adapters: Mapping[str, HeldAdapter]) -> dict[str, str]:
+    bases = config.adapter_bases
+    found = {name: f"{bases[name]} {each.digest}" for name, each in adapters.items()}
+    return model_fingerprints(config, pool) | found
 
 
 def _of_build(config: Config, pool: str, version: Path) -> dict[str, str]:

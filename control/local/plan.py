@@ -53,11 +53,12 @@ class Machine:
         return [gpu for gpu in self.gpus if gpu not in taken]
 
     def refitted(self, slot: Slot, config: Config) -> Slot:
-        """For a pool that has gained or lost LLMs. They share what its neighbours leave."""
+        """Where its pool has gained or lost LLMs, they share what its neighbours leave."""
         llms = config.llms_in(slot.pool).values()
+        slot = replace(slot, threads=_threads(config, self.cores))
         if len(llms) == slot.llms:
             return slot
-        slot = replace(slot, llms=len(llms), threads=_threads(config, self.cores))
+        slot = replace(slot, llms=len(llms))
         if not (llms and set(slot.gpus) & set(self.gpus)):
             return slot
         near = {x.name: x for x in self.slots() if x.gpus == slot.gpus and x.name != slot.name}

@@ -8,15 +8,15 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from headrace.builders.build.assemble import settings_fingerprint
 from headrace.builders.store import Store
 from headrace.control.local.contents import Contents
-from headrace.control.local.plan import Machine, Slot
+from headrace.control.local.plan import Machine, Slot, most_replicas
 from headrace.control.local.replica import LocalReplica
 from headrace.control.local.versions import check_can_follow, check_same_text, starting_version
 from headrace.core.config.schema import Config
@@ -66,7 +66,7 @@ class SupervisedPool:
     @property
     def has_room(self) -> bool:
         """Whether a replica's successor can start while it still serves."""
-        return all(self._room_beside(each) for each in self._staying)
+        return all(self._room_beside(each.slot) for each in self._staying)
 
     async def open(self) -> None:
         """Start the replicas, which serve nothing until the pool is `changing` to its config."""
@@ -98,12 +98,13 @@ class SupervisedPool:
         async with self._turn, AsyncExitStack() as succession:
             check_same_text(self._contents.config, config, self.name, self._codecs, codecs)
             wanted = await asyncio.to_thread(self._wanted_by, config)
+            succession.enter_context(self._reserving(most_replicas(config)[self.name]))
             old = new = None
             if self._staying and not any(x.contents.can_stand_for(wanted) for x in self._staying):
                 logger.info("pool %s is moving to the new config", self.name)
                 old = min(self._staying, key=lambda each: each.load)
                 new = await succession.enter_async_context(self._succeeding(old, wanted))
-            shares = {x: x.contents.shared_with(wanted) for x in self._staying}
+            shares = {x: x.contents.shared_with(wanted, x.served) for x in self._staying}
             if old and old in shares:
                 shares[old] = _NOTHING
 
@@ -117,6 +118,7 @@ class SupervisedPool:
                 replica.serve(wanted, served)
             if wanted.version != self._contents.version:
                 self._tried = wanted.version
+            self.asked = self._size_under(config)
             self._contents, self._codecs = wanted, codecs
             self._is_moving = bool(new or self._outdated)
 
@@ -134,6 +136,35 @@ class SupervisedPool:
         if settings_fingerprint(before, self.name) != settings_fingerprint(config, self.name):
             version = starting_version(config, self.name)
         return Contents.read(config, self.name, version)
+
+    def _size_under(self, config: Config) -> int:
+        """A reload that leaves `replicas` as it was does not undo the autoscaler's work."""
+        count = config.local_pools[self.name]
+        if (
+            self.name in config.scaled_pools
+            and count == self._contents.config.local_pools[self.name]
+        ):
+            return min(self.asked, most_replicas(config)[self.name])
+        return count
+
+    @contextmanager
+    def _reserving(self, count: int) -> Iterator[None]:
+        """Have slots for so many replicas. Those that it adds are kept if the block ends well."""
+        added: list[Slot] = []
+        try:
+            while len(self._idle) + len(self._staying) < count:
+                if (slot := self._room_beside(self.slots[0])) is None:
+                    raise SetupError(
+                        f"no GPU is free for {count} replicas of the pool {self.name}; restart, "
+                        "and the GPUs are shared anew"
+                    )
+                index = min(set(range(len(self.slots) + 1)) - {each.index for each in self.slots})
+                added.append(replace(slot, index=index))
+                self._idle.append(added[-1])
+            yield
+        except Exception:
+            self._idle = [each for each in self._idle if each not in added]
+            raise
 
     async def _follow(self) -> None:
         """A move that fails is left alone until another version is made current, or a reload."""
@@ -155,12 +186,15 @@ class SupervisedPool:
 
     async def _resize(self) -> bool:
         """False if it could not grow as far as it was asked to."""
-        running = sorted(self._staying, key=lambda each: each.load)
+        # In a move, the new replicas may be the only ones that hold a name.
+        outdated = self._outdated
+        running = sorted(self._staying, key=lambda each: (each not in outdated, each.load))
         if (missing := self.asked - len(running)) < 0:
             await asyncio.gather(*map(self._retire, running[:-missing]))
             self._idle += [each.slot for each in running[:-missing]]
-            return True
-        return all(await asyncio.gather(*map(self._grow_into, self._idle[:missing])))
+        most = most_replicas(self._contents.config)[self.name]
+        del self._idle[max(0, most - len(self._staying)) :]  # so that other pools may have the GPUs
+        return all(await asyncio.gather(*map(self._grow_into, self._idle[: max(0, missing)])))
 
     async def _grow_into(self, slot: Slot) -> bool:
         contents = self._contents
@@ -201,9 +235,9 @@ class SupervisedPool:
     async def _succeeding(self, old: LocalReplica, wanted: Contents) -> AsyncIterator[LocalReplica]:
         """A new replica that serves nothing yet. It takes the old one's place if the block ends
         well. Where no GPU is spare, the old one goes first, and requests wait."""
-        if not self._room_beside(old):
+        if not self._room_beside(old.slot):
             await self._drained()
-        if beside := self._room_beside(old):
+        if beside := self._room_beside(old.slot):
             async with self._trying(self._machine.refitted(beside, wanted.config), wanted) as new:
                 yield new
             self._leaving[old] = self._tasks.start("a replica's drain", self._retire(old))
@@ -229,8 +263,7 @@ class SupervisedPool:
             await self._retire(replica)
             raise
 
-    def _room_beside(self, replica: LocalReplica) -> Slot | None:
-        slot = replica.slot
+    def _room_beside(self, slot: Slot) -> Slot | None:
         if not (slot.gpus and slot.llms):
             return slot
         spare = self._machine.spare_gpus()[: len(slot.gpus)]

@@ -111,7 +111,7 @@ def usual_command(listen: Listen, scratch: Path) -> list[str]:
 
 @asynccontextmanager
 async def run_triton(
-    repository: Path | Mapping[str, str],
+    repository: Path | Mapping[str, str | Path],
     environment: Mapping[str, str],
     foreground: Listen | None = None,
     *,
@@ -143,7 +143,7 @@ async def run_triton(
             process.stdout.close()
 
 
-def _prepare(scratch: Path, repository: Path | Mapping[str, str], *, logged: bool) -> None:
+def _prepare(scratch: Path, repository: Path | Mapping[str, str | Path], *, logged: bool) -> None:
     if isinstance(repository, Path):
         (scratch / REPOSITORY).symlink_to(repository)
     else:

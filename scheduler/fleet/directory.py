@@ -172,7 +172,8 @@ class Directory:
         for name, membership in replica.spec.memberships.items():
             if model := replica.models.get(membership.model_name):
                 place = (name, membership.pool)
-                origin = origin_of(membership.pool, model.build, self._checkpoints.get(place))
+                checkpoint = membership.checkpoint or self._checkpoints.get(place)
+                origin = origin_of(membership.pool, model.build, checkpoint)
                 model.origins[name] = origin
                 model.load.offers |= origin.weights
 
@@ -185,8 +186,8 @@ class Directory:
         memberships = replica.spec.memberships
         for name, membership in memberships.items():
             if model := replica.models.get(membership.model_name):
-                # Two builds of a pool differ on purpose, and serve together while it moves.
-                yield name, f"{membership.pool}@{model.build}", model
+                # Two builds or configs of a pool differ on purpose, and both serve while it moves.
+                yield name, f"{membership.pool}@{model.build or membership.settings}", model
         if (places := _places(replica)) - self._inside <= self._weighted:
             claimed = {membership.model_name for membership in memberships.values()}
             for name, model in replica.models.items():

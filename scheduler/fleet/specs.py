@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from headrace.core.addresses import OpenAiAddress, ReplicaAddress
 from headrace.core.config.pools import ClientTls
-from headrace.core.config.schema import Config
+from headrace.core.config.schema import Checkpoint, Config
 from headrace.core.names import CLASSIFIER, flat_name
 
 
@@ -15,6 +15,10 @@ class Membership:
 
     pool: str
     model_name: str
+    checkpoint: Checkpoint | None = None
+    """What a local replica has loaded. A reload may since have given its pool another."""
+    settings: str = ""
+    """The fingerprint of those that a local replica with no build was started with."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -97,6 +97,19 @@ async def test_adapters_and_models_come_and_go_under_traffic(serve, tmp_path):
     assert (await traffic.ask("sql"), await traffic.ask("other")) == (first, plain)
     traffic.start("sql")
 
+    # A replica that restarts has the files that it had, whatever has become of their source.
+    (tmp_path / "sql/adapter_model.safetensors").write_bytes(b"half")
+    await until(lambda: "pool local serves the new config" in served.log)
+    answers = await traffic.stop("sql"), await traffic.stop("chat")
+    assert answers == ([first], [plain])
+    starting.kill()
+    await until(lambda: served.log.count("is up, with chat, other") == 2, 60)
+    while isinstance(answer := await traffic.ask("sql"), str):  # until each worker knows it
+        await asyncio.sleep(0.05)
+    assert answer == first
+    traffic.start("sql")
+    traffic.start("chat")
+
     # The same name gets other weights. That reload is under way when the next is asked for.
     shutil.copytree(tmp_path / "next", tmp_path / "sql", dirs_exist_ok=True)
     del grown["models"]["other"]

@@ -18,10 +18,10 @@ from support.fake_triton import EchoLlm, FakeTriton
 from support.waiting import until
 
 
-def config(store="unused", replicas=1, **pools):
+def config(store="unused", replicas=1, source="a", **pools):
     """Each pool with the names of its models."""
     models = {
-        name: {"source": "a", "pools": {pool: {"replicas": replicas}}}
+        name: {"source": source, "pools": {pool: {"replicas": replicas}}}
         for pool, names in pools.items()
         for name in names
     }
@@ -91,6 +91,39 @@ async def test_old_replicas_serve_what_they_share_until_each_is_replaced(start):
     assert (rig.served["dropped"], "added" in rig.served) == (2, False)
     await until(lambda: [each.names for each in rig.running] == [["dropped", "kept"]] * 3)
     assert rig.served == {"kept": 3, "dropped": 3}
+
+
+async def test_llm_keeps_all_its_replicas_while_they_move_to_another_source(start):
+    rig = await start(replicas=2, p=["m"])
+    await rig.change(replicas=2, source="b", p=["m"])
+    old, new = (each.origins["m"] for each in rig.fleet.directory.hosts["m"])
+    assert (old.build, new.build) == ("a", "b")
+    assert old.weights.isdisjoint(new.weights)  # so no stream resumes on the other
+    hosts = rig.fleet.directory
+    await until(lambda: [each.origins["m"].build for each in hosts.hosts["m"]] == ["b", "b"])
+
+
+async def test_pool_grows_onto_spare_gpus_and_gives_them_back(start):
+    rig = await start(["A", "B", "C"], p=["a"])
+    with pytest.raises(SetupError, match="no GPU is free for 4 replicas of the pool p"):
+        await rig.change(replicas=4, p=["a"])
+    await rig.change(replicas=3, p=["a"])
+    await until(lambda: rig.served == {"a": 3})
+    assert sorted(each.environment["CUDA_VISIBLE_DEVICES"] for each in rig.running) == [*"ABC"]
+    await rig.change(p=["a"])
+    await until(lambda: len(rig.supervisor.pools["p"].slots) == 1)
+    await rig.change(p=["a"], q=["b"])
+    assert rig.events == ["+a", "+a", "-a", "-a", "+b"]
+
+
+async def test_pool_that_shrinks_in_a_move_keeps_its_new_replica(start, monkeypatch):
+    rig = await start(replicas=3, p=["a"])
+    await rig.change(p=["a", "b"])
+    # The new one has had the least time to gather requests.
+    load = property(lambda each: int("b" not in each.contents.names))
+    monkeypatch.setattr(replica_module.LocalReplica, "load", load)
+    await until(lambda: len(rig.running) == 1)
+    assert sorted(rig.events) == ["+a b", "-a", "-a", "-a"]
 
 
 async def test_failure_in_one_pool_undoes_what_was_started_for_the_others(start):

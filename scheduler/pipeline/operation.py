@@ -117,6 +117,10 @@ class Operation(Generic[Piece]):
         """For a request that takes several calls in turn: move `job` on, if any is left."""
         return False
 
+    def start_again(self) -> bool:
+        """A later part has no replica. If the client has seen nothing, move `job` to the first."""
+        return False
+
     def asked(self) -> str:
         """The user's own last words, for judging an answer by. Empty if they are not plain text."""
         return ""

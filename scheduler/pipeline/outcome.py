@@ -93,6 +93,12 @@ class Outcome:
         if is_first:
             self.reader = branch.reader
 
+    def discard_served(self) -> None:
+        """The request begins again, so the client does not pay for what was done."""
+        for attempt in self.attempts:
+            if attempt.served:
+                attempt.served, attempt.extra = None, attempt.served
+
     def sum_up(self, now_s: float) -> None:
         usage = host = None
         for attempt in self.attempts:

@@ -18,6 +18,7 @@ from headrace.scheduler.pipeline.outcome import Outcome
 from headrace.scheduler.placement.clock import Timer
 from headrace.scheduler.placement.pools import Placement
 from headrace.scheduler.policy.needs import INSIDE
+from headrace.scheduler.policy.retries import may_kill_replicas
 from headrace.scheduler.policy.shedding import Shedder
 from headrace.scheduler.transport.budget import Budget
 
@@ -167,6 +168,9 @@ class RequestScope(Generic[Piece]):
                 self._prepare()
             elif error and self._falls_back(self._operation, error):
                 self._run_part(self._operation)
+            elif error and self._starts_again(self._operation, error):
+                self.outcome.discard_served()
+                self._run_part(self._operation)
             elif not error and self._operation.next_part():
                 self.deliver(last_pieces, 0)
                 self._run_part(self._operation)
@@ -229,6 +233,12 @@ class RequestScope(Generic[Piece]):
         ):
             return False
         return operation.fall_back(error, [each.host for each in self.outcome.attempts])
+
+    def _starts_again(self, operation: Operation[Piece], error: RequestError) -> bool:
+        if error.code is not Code.UNAVAILABLE or self._is_stopped or self.outcome.caller.replica:
+            return False
+        failures = [each.failure for each in self.outcome.attempts if each.failure]
+        return not may_kill_replicas(failures) and operation.start_again()
 
     def _let_go(self, used_tokens: int) -> None:
         if reservation := self._reservation:

@@ -93,14 +93,17 @@ class Situation:
 
 def next_step(situation: Situation) -> Step:
     failures = situation.failures
-    lost = sum(each.fault is Fault.LOST for each in failures)
-    if not situation.can_go_on or lost >= _MAX_REPLICAS_LOST or len(failures) >= MAX_ATTEMPTS:
+    if not situation.can_go_on or may_kill_replicas(failures) or len(failures) >= MAX_ATTEMPTS:
         return Step.FAIL
     # What a dead replica held has to go somewhere, and adds no load by doing so.
     is_affordable = situation.has_budget or failures[-1].is_loss
     if situation.has_peer and is_affordable and not _refusal_stands(situation):
         return Step.RETRY
     return Step.FAIL_OVER
+
+
+def may_kill_replicas(failures: Sequence[Failure]) -> bool:
+    return sum(each.fault is Fault.LOST for each in failures) >= _MAX_REPLICAS_LOST
 
 
 def final_error(failures: Sequence[Failure]) -> RequestError:

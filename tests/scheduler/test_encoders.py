@@ -17,6 +17,7 @@ from support.waiting import until
 DOCUMENTS = ["no", "a cat, a cat", "one cat", "none"]
 ASKED = {"model": "r", "query": "cat", "documents": DOCUMENTS}
 RANKED = [(1, 2), (2, 1), (0, 0), (3, 0)]
+PRICE = {"usd_per_million_input_tokens": 1, "usd_per_million_output_tokens": 1}
 
 
 def pooled(*replicas, **others):
@@ -93,6 +94,7 @@ async def test_documents_come_back_on_request_with_their_other_fields(served):
         ({"documents": ["a"] * 2049}, "at most 2048"),
         ({"documents": ["a", {"title": "b"}]}, "'documents.1.text'"),
         ({"documents": [{"text": "a", "image": "b"}]}, "'documents.0.image'"),
+        ({"documents": [None]}, "a document is a string, or an object"),
         ({"top_n": -1}, "'top_n'"),
         ({"rank_fields": ["title"]}, "'rank_fields.0'"),
         ({"max_chunks_per_doc": 10}, "'max_chunks_per_doc'"),
@@ -167,6 +169,38 @@ async def test_one_ranking_never_mixes_the_scores_of_two_kinds_of_server(rig):
         (score,) = {score for _, score in ranking(reply)}
         seen.add(score)
     assert seen == {-5, 1}
+
+
+async def test_one_ranking_never_mixes_the_scores_of_two_vendors(rig):
+    vendors = {name: await rig.vendor() for name in "ab"}
+    pools = {name: each.pool | {"weight": 1} for name, each in vendors.items()}
+    gateway = await rig.configured(rerankers={"r": {"pools": pools}})
+    body = {"query": "cat", "documents": ["no"] * 999 + ["cat"], "top_n": 1}
+    assert (await post(gateway, "/v2/models/r/generate", body))["index"] == 999
+    assert sorted(len(each.requests) for each in vendors.values()) == [0, 1]
+
+
+async def test_ranking_whose_build_is_lost_begins_again_elsewhere_and_is_paid_for_once(rig):
+    class Lasting(Reranker):
+        async def respond(self, call):
+            if len(self.asked) == 2:
+                is_stuck.set()
+                await asyncio.Event().wait()
+            async for outputs in super().respond(call):
+                yield outputs
+
+    is_stuck, model, vendor = asyncio.Event(), Lasting("r"), await rig.vendor()
+    model.score = lambda *_: -5.0
+    replica = await rig.replica(model)
+    own = {"triton": [replica.option], "weight": 1}
+    other = vendor.pool | {"weight": 0, "spill": {"max_usd_per_hour": 9}, "price": PRICE}
+    gateway = await rig.configured(rerankers={"r": pooled(own=own, vendor=other)})
+    asking = asyncio.create_task(post(gateway, "/v1/rerank", ASKED | {"documents": ["cat"] * 200}))
+    await is_stuck.wait()
+    await replica.stop()
+    reply = await asking
+    assert ranking(reply) == [(at, 1) for at in range(200)]
+    assert reply["usage"]["total_tokens"] == 11 * 200
 
 
 @pytest.mark.parametrize("scores", [[float("nan"), 1], [1]], ids=["not finite", "too few"])
@@ -255,6 +289,8 @@ async def test_embedder_that_the_first_release_wrote_serves_and_says_what_it_lac
         ({"input": [9906, 1917]}, "set check_embedding_ctx_length=False"),
         ({"input": [[9906] * 500] * 1000}, "set check_embedding_ctx_length=False"),
         ({"input": ["a", "b", ""]}, "input is empty at index 2"),
+        ({"input": []}, "at least 1 item"),
+        ({"input": ["a"] * 2049}, "at most 2048 items"),
         ({"input": "a", "dimensions": 0}, "'dimensions'"),
         ({"input": "a", "model": "r"}, "'r' is not an embedder; send it to /v1/rerank"),
     ],

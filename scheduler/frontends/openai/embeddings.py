@@ -5,7 +5,7 @@ import re
 import struct
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from headrace.core.contracts.encoders import MAX_TEXTS, Options
 from headrace.core.errors import InvalidRequest
@@ -38,9 +38,14 @@ class EncoderBody(BaseModel):
 
 
 class _Body(EncoderBody):
-    input: str | Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
+    input: Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _one_text_is_a_list(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
 
 
 class Embedding:
@@ -48,7 +53,7 @@ class Embedding:
 
     def __init__(self, caller: Caller, body: Json, *, truncates: bool) -> None:
         given = read_body(_Body, body)
-        texts = [given.input] if isinstance(given.input, str) else given.input
+        texts = given.input
         if "" in texts:
             raise InvalidRequest(f"input is empty at index {texts.index('')}")
         options = Options(

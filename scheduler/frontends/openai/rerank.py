@@ -26,6 +26,8 @@ class _Document(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _text_stands_for_itself(cls, given: Any) -> Any:
+        if not isinstance(given, str | dict):
+            raise ValueError("a document is a string, or an object with `text`")
         return {"text": given} if isinstance(given, str) else given
 
 

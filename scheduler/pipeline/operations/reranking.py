@@ -2,6 +2,9 @@
 
 Each batch is placed anew once the one before has ended. So a request of any size has one batch
 in a replica's queue, and other callers' requests are served between its batches.
+
+The scores of two builds or two vendors may not compare. So later batches need the build that scored
+the first, and an OpenAI server, whose build is unknown, is sent all the documents in one call.
 """
 
 import math
@@ -43,47 +46,57 @@ class RerankOperation(Operation[Scored]):
         self.model = model
         self._truncates = truncates
         self._caller = caller
-        self._request = request
+        self._request = replace(request, top_n=None)
         self._scored = Scored([], 0)
-        self._start = self._end = 0
+        self._has_started_again = False
         self.expected_tokens = _tokens(request)
         self.next_part()
 
     def next_part(self) -> bool:
-        request, self._start = self._request, self._end
-        if self._start == len(request.documents):
-            return False
+        request, start = self._request, len(self._scored.scores)
+        documents: list[str] = []
         chars = 0
-        for document in request.documents[self._start : self._start + MAX_BATCH_SIZE]:
+        for document in request.documents[start : start + MAX_BATCH_SIZE]:
             chars += len(request.query) + len(document)
-            if chars > _MAX_BATCH_CHARS and self._end > self._start:
+            if chars > _MAX_BATCH_CHARS and documents:
                 break
-            self._end += 1
-        documents = request.documents[self._start : self._end]
-        self._batch = replace(request, documents=documents, top_n=None)
+            documents.append(document)
+        if not documents:
+            return False
+        self._batch = replace(request, documents=documents)
         wanted = encoding.needs_of(request.options)
-        if self.origin:  # another build's scores, or another kind of server's, may not compare
-            wanted |= self.origin.weights or needs.OPENAI
+        if self.origin:
+            wanted |= needs.TENSORS | self.origin.weights
         self.job = self._caller.job(_tokens(self._batch), wanted, streams=False)
         return True
 
+    def start_again(self) -> bool:
+        """Once, for when the build that scored the first batches has been replaced or lost."""
+        if self._has_started_again or not self._scored.scores:
+            return False
+        self._has_started_again, self._scored, self.origin = True, Scored([], 0), None
+        return self.next_part()
+
     def start(self, host: HostedModel, sink: Sink) -> Reader[Scored]:
-        batch, checker = self._batch, _Checker(len(self._batch.documents))
+        batch = self._request if host.speaks_openai else self._batch
+        checker = _Checker(len(batch.documents))
         reader = encoding.BatchReader(checker.outputs, _tokens(batch), self._gather)
         if host.speaks_openai:
             body = {"model": host.name, "query": batch.query, "documents": batch.documents}
             body |= encoding.openai_fields(host, batch.options, truncates=self._truncates)
             reader.call = OpenAiCall(host.openai, RERANK, body, sink, checker.read_json)
         else:
-            inputs, check = rerankers.write_request(batch), checker.read_tensors
-            reader.call = encoding.infer(host, self._caller, inputs, self._start, sink, check)
+            inputs, start = rerankers.write_request(batch), len(self._scored.scores)
+            reader.call = encoding.infer(
+                host, self._caller, inputs, start, sink, checker.read_tensors
+            )
         return reader
 
     def _gather(self, outputs: Outputs) -> list[Scored]:
         scored, tokens = self._scored, encoding.counted_tokens(outputs)
         scored.scores += outputs[SCORE.name].values
         scored.tokens = scored.tokens + tokens if tokens and scored.tokens is not None else None
-        return [scored] if self._end == len(self._request.documents) else []
+        return [scored] if len(scored.scores) == len(self._request.documents) else []
 
 
 def _tokens(request: RerankRequest) -> int:

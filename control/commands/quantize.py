@@ -45,7 +45,10 @@ def quantize(
         try:
             check_compilable(replace(original, fp8=planned), pipeline_parallel)
         except ConfigError as error:
-            raise ConfigError(f"{error}, and pass --no-tensorrt-llm") from None
+            raise ConfigError(
+                "without --no-tensorrt-llm, a checkpoint for the runtime tensorrt-llm is written "
+                f"too, and {error}"
+            ) from None
 
     folder = fetch_llm(checkpoint)
     logging.disable(logging.WARNING)  # transformers and ModelOpt warn of each other

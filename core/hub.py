@@ -40,6 +40,9 @@ ENCODER_SETTINGS = (
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
     *("[1-9]*_*/config.json", "[1-9]*_*/model.safetensors"),  # of the modules after the first
 )
+# An older folder has its vocabulary in these, from which an export writes tokenizer.json.
+_VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "*.model")
+EXPORTED_FILES = (*ENCODER_SETTINGS, *_VOCABULARY_FILES, *WEIGHT_FILES)
 
 
 class OutOfReach(SetupError):
@@ -75,7 +78,7 @@ def fetch_adapter(adapter: Checkpoint) -> Path:
 
 def fetch_encoder_settings(checkpoint: Checkpoint) -> Path:
     """The folder with all of an encoder but its transformer's weights."""
-    return _fetch(checkpoint, ENCODER_SETTINGS, required=["tokenizer.json"])
+    return _fetch(checkpoint, ENCODER_SETTINGS, required=["tokenizer*.json"])
 
 
 def fetch_encoder(encoder: OnnxModel) -> Path:
@@ -84,8 +87,7 @@ def fetch_encoder(encoder: OnnxModel) -> Path:
 
 def fetch_encoder_weights(checkpoint: Checkpoint) -> Path:
     """What an export is made from."""
-    required = ["config.json", "tokenizer.json", WEIGHT_FILES[0]]
-    return _fetch(checkpoint, (*ENCODER_SETTINGS, *WEIGHT_FILES), required=required)
+    return _fetch(checkpoint, EXPORTED_FILES, required=["config.json", WEIGHT_FILES[0]])
 
 
 def encoder_files(encoder: OnnxModel) -> list[str]:

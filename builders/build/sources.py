@@ -45,7 +45,7 @@ class Source:
     @property
     def patterns(self) -> Sequence[str]:
         if self.needs_export:
-            return (*hub.ENCODER_SETTINGS, *hub.WEIGHT_FILES)
+            return hub.EXPORTED_FILES
         if isinstance(self.checkpoint, OnnxModel):
             return hub.encoder_files(self.checkpoint)
         return hub.LLM_FILES

@@ -22,15 +22,17 @@ _BYTE_LEVEL_SPACE = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
 class Tokenizer:
     """tokenizer.json, as the folder's other files amend it. It never pads and never truncates."""
 
-    def __init__(self, folder: Path, definition: str | None = None) -> None:
-        """`definition` is read in place of the folder's tokenizer.json."""
+    def __init__(
+        self, folder: Path, definition: str | None = None, settings: TokenizerSettings | None = None
+    ) -> None:
+        """`definition` replaces the folder's tokenizer.json, and `settings` its other files."""
         path = folder / "tokenizer.json"
         try:
             definition = definition or path.read_text("utf-8-sig")
             self._use(loaded := tokenizers.Tokenizer.from_str(definition))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"cannot read {path}: {error}") from None
-        self.settings = TokenizerSettings.read(folder)
+        self.settings = settings or TokenizerSettings.read(folder)
         self._is_byte_level = _BYTE_LEVEL_SPACE in self._spelled(" a")
         vocabulary = self._vocabulary()
         self.identity = _identity(vocabulary)

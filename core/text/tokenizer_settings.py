@@ -34,17 +34,18 @@ class TokenizerSettings:
     """The tokens before and after a plain prompt. None leaves them to tokenizer.json."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, overrides: dict[str, Any] | None = None) -> Self:
+        """`overrides` replace keys of tokenizer_config.json."""
         try:
-            return cls._read(folder)
+            return cls._read(folder, overrides or {})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise SetupError(
                 f"the tokenizer's settings in {folder} have a wrong shape: {error!r}"
             ) from None
 
     @classmethod
-    def _read(cls, folder: Path) -> Self:
-        config = read_settings(folder / "tokenizer_config.json")
+    def _read(cls, folder: Path, overrides: dict[str, Any]) -> Self:
+        config = read_settings(folder / "tokenizer_config.json") | overrides
         older = read_settings(folder / "special_tokens_map.json")
         defaults = _FRAMING_CLASSES.get((config.get("tokenizer_class") or "").removesuffix("Fast"))
         is_current = "added_tokens_decoder" in config

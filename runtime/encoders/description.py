@@ -16,6 +16,7 @@ from headrace.core.checkpoint import read_settings
 from headrace.core.config.schema import CrossEncoder, Encoder, OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.names import ADAPTER_SETTINGS
+from headrace.core.text.tokenizer_settings import TokenizerSettings
 from headrace.runtime.settings import Settings
 
 Json = dict[str, Any]
@@ -106,7 +107,7 @@ class Description:
     """Its name in messages."""
     config: Json
     """config.json"""
-    tokenizer_config: Json
+    tokenizer: TokenizerSettings
     max_tokens: int
     lower_case: bool
     has_modules: bool
@@ -134,7 +135,7 @@ class Description:
     @property
     def _is_chat(self) -> bool:
         """With no modules.json, sentence-transformers uses any chat template that it finds."""
-        named = self.tokenizer_config.get("chat_template")
+        named = self.tokenizer.stated.get("chat_template")
         return not self.has_modules and bool(named or any(self.folder.glob("chat_template.*")))
 
     def poolings_for(self, settings: Encoder) -> tuple[Pooling, ...]:
@@ -197,11 +198,11 @@ def describe(folder: Path, source: str) -> Description:
     if (folder / ADAPTER_SETTINGS).exists():
         raise SetupError(f"{source} holds {ADAPTER_SETTINGS}; merge the adapter into its weights")
     config = read_settings(folder / "config.json")
-    tokenizer_config = read_settings(folder / "tokenizer_config.json")
     if not (folder / MODULES).exists():
-        return _plain(folder, source, config, tokenizer_config)
+        return _plain(folder, source, config, _read_tokenizer(folder, source, {}))
     model = _read(_Model, folder / MODEL_SETTINGS)
     transformer, overrides = _read_transformer(folder)
+    tokenizer = _read_tokenizer(folder, source, overrides)
     gives_logits = transformer.transformer_task == "sequence-classification"
     pooling, layers = _read_modules(folder, has_pooling=not gives_logits)
     prompts = {name: text or "" for name, text in model.prompts.items()}
@@ -212,8 +213,8 @@ def describe(folder: Path, source: str) -> Description:
         folder=folder,
         source=source,
         config=config,
-        tokenizer_config=tokenizer_config | overrides,
-        max_tokens=_max_tokens(config, tokenizer_config, stated_tokens),
+        tokenizer=tokenizer,
+        max_tokens=_max_tokens(config, tokenizer.stated, stated_tokens),
         lower_case=transformer.do_lower_case,
         has_modules=True,
         is_cross_encoder=gives_logits or model.model_type == "CrossEncoder",
@@ -231,18 +232,19 @@ def describe(folder: Path, source: str) -> Description:
 def describe_transformer(folder: Path, source: str) -> Description:
     """The transformer alone, with tokenizer.json as it is. Older classifier heads fit only this."""
     stated = read_settings(folder / "tokenizer_config.json")
-    length = {key: value for key, value in stated.items() if key == "model_max_length"}
-    return _plain(folder, source, read_settings(folder / "config.json"), length)
+    kept = {"model_max_length": stated.get("model_max_length"), "truncation_side": "right"}
+    tokenizer = TokenizerSettings(kept, named={}, unnamed=[], added={}, frame=None)
+    return _plain(folder, source, read_settings(folder / "config.json"), tokenizer)
 
 
-def _plain(folder: Path, source: str, config: Json, tokenizer_config: Json) -> Description:
+def _plain(folder: Path, source: str, config: Json, tokenizer: TokenizerSettings) -> Description:
     has_head = _architecture(config).endswith("ForSequenceClassification")
     return Description(
         folder=folder,
         source=source,
         config=config,
-        tokenizer_config=tokenizer_config,
-        max_tokens=_max_tokens(config, tokenizer_config, None),
+        tokenizer=tokenizer,
+        max_tokens=_max_tokens(config, tokenizer.stated, None),
         lower_case=False,
         has_modules=False,
         is_cross_encoder=has_head,
@@ -255,6 +257,13 @@ def _plain(folder: Path, source: str, config: Json, tokenizer_config: Json) -> D
         dimensions=None,
         activation=_activation(config),
     )
+
+
+def _read_tokenizer(folder: Path, source: str, overrides: Json) -> TokenizerSettings:
+    settings = TokenizerSettings.read(folder, overrides)
+    if settings.stated.get("split_special_tokens"):
+        raise SetupError(f"{source} has split_special_tokens, which is not supported")
+    return settings
 
 
 def _read_transformer(folder: Path) -> tuple[_Transformer, Json]:

@@ -47,6 +47,8 @@ def export(source: Path, name: str, out: Path) -> float:
             shutil.copyfile(path, target)
         try:
             tokenizer = _load_tokenizer(model)
+            if not (definition := draft / "tokenizer.json").exists():
+                tokenizer.backend_tokenizer.save(str(definition))
             network = _Network(_load(model), tokenizer, model)
             _write(network, draft / ONNX_FILE)
             return _compare(network, tokenizer, describe(draft, name))
@@ -79,7 +81,7 @@ class _Network(torch.nn.Module):
 
 
 def _load_tokenizer(model: Description) -> Any:
-    given = {key: model.tokenizer_config.get(key) for key in TOKENIZER_OVERRIDES}
+    given = {key: model.tokenizer.stated.get(key) for key in TOKENIZER_OVERRIDES}
     overrides = {key: value for key, value in given.items() if value is not None}
     return transformers.AutoTokenizer.from_pretrained(
         model.folder, trust_remote_code=False, **overrides

@@ -51,7 +51,7 @@ def keep_export(source: Path, name: str) -> Path:
 
 def kept_export(source: Path) -> Path:
     """Where the export of a folder is, or will be."""
-    paths = hub.files_in(source, [*hub.ENCODER_SETTINGS, *hub.WEIGHT_FILES])
+    paths = hub.files_in(source, hub.EXPORTED_FILES)
     marks = [(str(each.resolve()), each.stat().st_size, each.stat().st_mtime_ns) for each in paths]
     name = hashlib.sha256(repr((_EXPORT_FORMAT, marks)).encode()).hexdigest()[:16]
     try:

@@ -24,7 +24,6 @@ _OF_BERT_NORMALIZER = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
-_FRAMED_BY_FLAGS = ("Gemma", "Llama")
 _CHARS_PER_TOKEN = 16  # more than any language needs, so that one try is nearly always enough
 _SPARE_TOKENS = 64  # for the last word of a text's start, which may have been cut
 
@@ -39,11 +38,12 @@ class Row:
 class RowTokenizer:
     def __init__(self, model: Description) -> None:
         self._model = model
-        settings = model.tokenizer_config
+        settings = model.tokenizer.stated
         definition = read_settings(model.folder / "tokenizer.json")
         side = (definition.get("truncation") or {}).get("direction", "right")
         self._cuts_left = settings.get("truncation_side", side).lower() == "left"
-        self._tokenizer = Tokenizer(model.folder, json.dumps(_as_configured(definition, model)))
+        configured = json.dumps(_as_configured(definition, model))
+        self._tokenizer = Tokenizer(model.folder, configured, model.tokenizer)
         self._single, self._pair = self._frames()
         if "token_type_ids" not in settings.get("model_input_names", ["token_type_ids"]):
             self._pair = [(token, 0) for token, _ in self._pair]
@@ -133,10 +133,9 @@ class RowTokenizer:
 
     def _frames(self) -> tuple[Frame, Frame]:
         """Around one text, and around two."""
-        settings, tokenizer = self._model.tokenizer_config, self._tokenizer
-        if str(settings.get("tokenizer_class")).startswith(_FRAMED_BY_FLAGS):
-            before = [self._special("bos_token")] if settings.get("add_bos_token", True) else []
-            after = [self._special("eos_token")] if settings.get("add_eos_token") else []
+        tokenizer = self._tokenizer
+        if frame := tokenizer.settings.frame:
+            before, after = (list(map(self._special, side)) for side in frame)
             single = [(token, 0) for token in (*before, _FIRST, *after)]
             return single, single + [(token, 1) for token in (*before, _SECOND, *after)]
         first, second = tokenizer.encode("a"), tokenizer.encode("b")
@@ -144,24 +143,19 @@ class RowTokenizer:
         pair = _with_place(tokenizer.encode_pair("a", "b"), first, _FIRST)
         return _with_place(single, first, _FIRST), _with_place(pair, second, _SECOND)
 
-    def _special(self, key: str) -> int:
-        named = self._model.tokenizer_config.get(key)
-        spelling = named.get("content") if isinstance(named, dict) else named
-        if spelling not in self._tokenizer.special_tokens:
-            raise SetupError(f"{self._model.source}: tokenizer.json lacks its {key}, {spelling}")
-        return self._tokenizer.special_tokens[spelling]
+    def _special(self, spelling: str) -> int:
+        if (token := self._tokenizer.token_id(spelling)) is None:
+            raise SetupError(f"{self._model.source}: tokenizer.json lacks the token {spelling}")
+        return token
 
 
 def _as_configured(definition: dict[str, Any], model: Description) -> dict[str, Any]:
     """transformers lets tokenizer_config.json overrule parts of tokenizer.json."""
-    settings = model.tokenizer_config
-    normalizer, splitter = definition.get("normalizer") or {}, definition.get("pre_tokenizer") or {}
+    settings, normalizer = model.tokenizer.stated, definition.get("normalizer") or {}
     if normalizer.get("type") == "BertNormalizer":
         normalizer |= {
             own: settings[key] for key, own in _OF_BERT_NORMALIZER.items() if key in settings
         }
-    if splitter.get("type") == "ByteLevel" and settings.get("add_prefix_space") is not None:
-        splitter["add_prefix_space"] = settings["add_prefix_space"]
     if model.lower_case:
         steps = normalizer.get("normalizers", [normalizer] if normalizer else [])
         if (lower := {"type": "Lowercase"}) not in steps:

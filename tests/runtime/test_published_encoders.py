@@ -172,6 +172,20 @@ def test_decoder_with_no_onnx_file_is_exported_once_and_read_at_its_end_token(tm
     assert [each.stat().st_mtime_ns for each in exports.glob("*/onnx/*")] == [written]
 
 
+def test_older_folder_with_no_tokenizer_json_is_exported(bert):
+    (publish(bert, MEAN) / "tokenizer.json").unlink()
+    shutil.rmtree(bert / "onnx")
+    assert_close(embedder(bert).embed(TEXTS, CUT), their_vectors(bert))
+
+
+@pytest.mark.parametrize("kind", ["GPTNeoXTokenizer", "LlamaTokenizer"])
+def test_end_token_is_added_by_each_class_that_follows_the_flag(bert, kind):
+    stated = {"tokenizer_class": kind, "add_bos_token": False, "add_eos_token": True}
+    edit_json(bert / "tokenizer_config.json", **stated, eos_token="[MASK]")
+    (row,) = RowTokenizer(describe(bert, "")).of_texts(["mill"], CUT)
+    assert row.ids == transformers.AutoTokenizer.from_pretrained(bert)("mill").input_ids == [6, 4]
+
+
 def test_request_chooses_its_prompt_length_and_dimensions(bert):
     publish(bert, *without_prompt("mean_tokens"), NORMALIZE, **WITH_PROMPT)
     ours, theirs = embedder(bert), SentenceTransformer(str(bert))
@@ -317,6 +331,9 @@ REFUSED = {
     "tokenizer_name_or_path is not": stating(transformer={"tokenizer_name_or_path": "a/b"}),
     "'../elsewhere' is not supported": with_module_path,
     "to embed them as they are": lambda folder: (folder / "chat_template.jinja").write_text("x"),
+    "has split_special_tokens": lambda folder: edit_json(
+        folder / "tokenizer_config.json", split_special_tokens=True
+    ),
     "merge the adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
     "not a state for each token": named("BertForMaskedLM", hidden_size=WIDTH + 1),
 }
@@ -369,6 +386,13 @@ def test_head_of_the_first_release_still_gets_the_vectors_that_it_was_trained_on
     assert [each.intent for each in before] == labels
     publish(bert, pooling("cls_token"), ("CNN", None), **WITH_PROMPT)
     assert load_classifier(settings, {}, "a").classify(texts) == before
+    long = ["river " * 60 + "wheel " * 60]
+    before += load_classifier(settings, {}, "a").classify(long)
+    cut = {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
+    edit_json(bert / "tokenizer.json", truncation=cut)
+    edit_json(bert / "tokenizer_config.json", additional_special_tokens=["e"])
+    after = load_classifier(settings, {}, "a")
+    assert after.classify(texts) + after.classify(long) == before
 
 
 def test_export_that_differs_from_its_source_is_refused(bert, tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ _CONFIGURED_POOLINGS: dict[str, Pooling] = {
     "mean": "mean",
 }
 _LAYERS = ("Dense", "Dropout", "LayerNorm", "Normalize")
-_OTHER_HEADS = ("ForMultipleChoice", "ForQuestionAnswering", "ForTokenClassification")
+_OTHER_HEADS = ("ForCTC", "ForMultipleChoice", "ForQuestionAnswering", "ForTokenClassification")
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _COUNT_POSITIONS_FROM_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
 _LOADING_OPTIONS = ("attn_implementation", "dtype", "torch_dtype", "trust_remote_code")

@@ -310,6 +310,7 @@ REFUSED = {
     "goes under `rerankers`": named("BertForSequenceClassification"),
     "gives scores and no embedding": stating(model={"model_type": "CrossEncoder"}),
     "BertForTokenClassification, which gives no embedding": named("BertForTokenClassification"),
+    "Wav2Vec2ForCTC, which gives no embedding": named("Wav2Vec2ForCTC"),
     "LlamaForCausalLM, which writes text": named("LlamaForCausalLM"),
     "model_type is 'SparseEncoder'": stating(model={"model_type": "SparseEncoder"}),
     "models.CNN is not supported": stating(("CNN", None), MEAN),

@@ -80,7 +80,7 @@ class Architecture:
         source = source or str(folder)
         whole = read_model_settings(folder, source)
         if (family := family_of(whole)) is None:
-            raise _unknown(source, f"the architecture {architecture_name(whole)}")
+            raise _unknown_architecture(source, architecture_name(whole))
         try:
             model = cls._from_settings(whole, family, source)
         except ValueError as error:
@@ -247,6 +247,14 @@ def _unknown_rope(rope: Rope, family: Family, kinds: int) -> str | None:
     if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in family.defaults:
         return "partial_rotary_factor"
     return None
+
+
+def _unknown_architecture(source: str, name: str) -> UnknownModel:
+    feature = f"the architecture {name}"
+    if name.lower().endswith(("bertmodel", "bertamodel", "maskedlm", "sequenceclassification")):
+        advice = "an encoder goes under `embedders` or `rerankers`"
+        return UnknownModel(f"{source} has {feature}, which writes no text; {advice}", feature)
+    return _unknown(source, feature)
 
 
 def _unknown(source: str, feature: str) -> UnknownModel:

@@ -46,6 +46,7 @@ def test_rope_base_is_found_where_transformers_4_and_5_save_it(tmp_path):
     ("settings", "cause"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "the architecture GPT2LMHeadModel"),
+        ({"architectures": ["BertModel"]}, "an encoder goes under `embedders`"),
         ({"rope_scaling": {"type": "axial"}}, "axial RoPE scaling"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
         ({"partial_rotary_factor": 0.5}, "has partial_rotary_factor"),

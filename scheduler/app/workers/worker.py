@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from typing import NoReturn
 
 import uvloop
@@ -54,6 +55,8 @@ class _Worker:
         self._process = GatewayProcess(setup, keys, fleet, memory, self._reload, home)
         self._tasks = Tasks()
         self._known: dict[str, ReplicaState] = {}
+        self._arriving: Counter[str] = Counter()
+        """The models of the local replicas that the hub has named, and that it has yet to reach."""
         self._told: Counter[Place] = Counter()
         self._changing = asyncio.Lock()
         """It is fair, so configs and replicas change in the order in which the hub sent them."""
@@ -117,12 +120,22 @@ class _Worker:
         if news.placed is not None:
             self._tell()
             fleet.placed, self._told = news.placed, news.placed.copy()
-        if news.expected != fleet.expected:
-            fleet.expected = news.expected
+        if news.replicas is not None:
+            self._note_arrivals(news.replicas)
+        if (expected := news.expected + self._arriving) != fleet.expected:
+            fleet.expected = expected
             fleet.rebuild()
         if news.replicas is not None:
             self._follow_health(news.replicas)
             self._tasks.start("a change of replicas", self._follow_members(news.replicas))
+
+    def _note_arrivals(self, states: Iterable[ReplicaState]) -> None:
+        """A replica's drain shows at once, and its successor must first be looked at. Requests
+        wait meanwhile."""
+        fleet = self._fleet
+        specs = (each.spec for each in states)
+        new = (x for x in specs if not fleet.has(x) or fleet.replicas[x.name].spec != x)
+        self._arriving = Counter(name for each in new for name in each.served or ())
 
     def _follow_health(self, states: list[ReplicaState]) -> None:
         for state in states:
@@ -151,6 +164,7 @@ class _Worker:
             for name in fleet.replicas.keys() - {each.spec.name for each in states}:
                 fleet.start_removing(name)
             self._follow_health(list(self._known.values()))
+            self._note_arrivals(self._known.values())
 
     def _tell(self) -> None:
         loads = {

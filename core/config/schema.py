@@ -152,6 +152,13 @@ class Llm(Pooled, TextSettings):
             if self.is_openai and getattr(self, key) != field.default:
                 problem = "an OpenAI server reads the model's files itself; set this on the server"
                 raise WrongKey(key, problem=problem)
+        vendors = [name for name, pool in self.pools.items() if pool.is_vendor]
+        if self.template_variables and vendors:
+            problem = (
+                f"the pool {vendors[0]} is a vendor, whose template is its own; remove the "
+                "variables, or give the pool `outside: false` if it is your server"
+            )
+            raise WrongKey("template_variables", problem=problem)
         return self
 
     @model_validator(mode="after")

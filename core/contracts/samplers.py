@@ -42,7 +42,11 @@ _INPUT_OF = {
     "adapter": "adapter",
 }
 _GUIDED = "guided_decoding (a response_format, or a required call of a tool)"
+_FIRST_RELEASE = "in a repository from 0.1.0; write or build that again"
 _OPENAI_PARAMS = {"guided_decoding": "response_format", "prompt_logprobs": "echo"}
+_OF_GENERATION_CONFIG = frozenset(
+    {"top_k", "min_p", "repetition_penalty", "min_tokens", "bad_words", "logit_bias"}
+)
 
 SETTINGS = (
     *("temperature", "seed", *PENALTIES, "bad_words", "bad_words of several tokens", "min_tokens"),
@@ -110,9 +114,13 @@ class Sampler:
         """Of a request that uses these, which it lacks."""
         names = _names(settings)
         listed = ", ".join(names).replace("guided_decoding", _GUIDED, 1)
-        refusal = InvalidRequest(
-            f"this model would not honour {listed} as given: it runs on {self.name}"
-        )
+        problem = f"this model would not honour {listed} as given: it runs on {self.name}"
+        if not _OF_GENERATION_CONFIG.isdisjoint(names):
+            problem += (
+                ". If that comes from the model's generation_config.json, and not from the "
+                "request, give the model `generation_config: false`"
+            )
+        refusal = InvalidRequest(problem)
         refusal.param = _OPENAI_PARAMS.get(_param(names[0]), _param(names[0]))
         return refusal
 
@@ -188,6 +196,7 @@ def sampler_of(config: ModelConfig) -> Sampler:
         missing.add("logprobs")
         if "headrace_format" in config.parameters:  # the first release declares it, and refuses it
             missing.add("guided_decoding")
+            sampler = replace(sampler, name=f"{sampler.name}, {_FIRST_RELEASE}")
     return replace(sampler, lacks=sampler.lacks | missing)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -141,6 +142,18 @@ class TextCodec:
 
     def decoder(self, *, continues_text: bool) -> IncrementalDecoder:
         return IncrementalDecoder(self._texts, continues_text=continues_text)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """With special tokens spelled. A broken character does not take its neighbours with it."""
+        specials = frozenset(self.tokenizer.special_tokens.values())
+        pieces: list[str] = []
+        for is_special, run in itertools.groupby(tokens, specials.__contains__):
+            if is_special:
+                pieces += map(self.tokenizer.spelling, run)
+            else:
+                decoder = self.decoder(continues_text=bool(pieces))
+                pieces += (decoder.push(*run), decoder.flush())
+        return "".join(pieces)
 
     def refuse_hopeless(self, texts: list[str]) -> int:
         """Tokenizing takes over 100 bytes for each character. So a long text is first counted in

@@ -31,6 +31,7 @@ class Completion:
         self._request = request
         self._prompt = prompt = compose(codec, request, intent)
         self._ends = frozenset(ends)
+        self.echo = (request.text or codec.decode(request.prompt_ids)) if request.echo else ""
         self.guide = prompt.guide
         self.stop_words = stop_words(codec, request, prompt)
         self.whole_request = whole = token_request(codec, request, intent, prompt, ends)
@@ -64,7 +65,7 @@ class Completion:
             self._transcript = Transcript(
                 self.codec, self._decoder, prompt.layout, self.stop_words, streams=request.stream
             )
-        self._unsent = [self.echo] if request.echo else []
+        self._unsent = [self.echo] if self.echo else []
         self._call = self.token_request
         self._made: list[int] = []
         """Since `_call` began."""
@@ -77,10 +78,8 @@ class Completion:
         self.output_tokens = 0
 
     @property
-    def echo(self) -> str:
-        if ids := self._request.prompt_ids:
-            return self.codec.tokenizer.decode(list(ids), with_special=True)
-        return self._request.text
+    def continues_text(self) -> bool:
+        return self._prompt.continues_text
 
     @property
     def takes_two_calls(self) -> bool:

@@ -68,8 +68,8 @@ class Tokenizer:
         (encoding,) = self._tokenizer.encode_batch([(first, second)], add_special_tokens=True)
         return list(zip(encoding.ids, encoding.type_ids, strict=True))
 
-    def decode(self, tokens: list[int], *, with_special: bool = False) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=not with_special)
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)
         return text
 
     def token_id(self, spelling: str) -> int | None:

@@ -98,7 +98,8 @@ class HostedModel:
         honoured = needs.settings(frozenset(SETTINGS) - self.sampler.lacks)
         if self.speaks_openai:
             beyond = needs.BEYOND_OPENAI if self.openai.software else needs.NOTHING
-            return needs.OF_OPENAI_SERVER | honoured | beyond
+            lacking = needs.EXACT_CHATS if self.openai.continues_answers else needs.NOTHING
+            return (needs.OF_OPENAI_SERVER - lacking) | honoured | beyond
         kind = needs.TENSORS
         if self.engine:
             kind = needs.OF_TOKEN_MODEL | honoured

@@ -141,6 +141,10 @@ class Exchange:
         parts = () if body is None else (write_json(body),)
         self._call.respond(status, self._head(headers + JSON_TYPE if parts else headers), parts)
 
+    def reply_in_parts(self, parts: Sequence[bytes]) -> None:
+        """With JSON that has been written already."""
+        self._call.respond(200, self._head(JSON_TYPE), parts)
+
     def read_in_steps(self, steps: Steps[bytes], then: Callable[[bytes], None]) -> None:
         budget = self._service.pipeline.budget
         self._work = stepper = Stepper(steps, budget.take, budget.give_back, then, self._refuse)

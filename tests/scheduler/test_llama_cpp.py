@@ -135,3 +135,5 @@ async def test_settings_that_it_would_ignore_are_translated_or_refused(rig, urls
     ]
     assert [" b" in each["choices"][0]["text"] for each in texts[:2]] == [False, True]
     assert "min_tokens is not supported" in texts[2]["error"]["message"]
+    scored = json.loads((await gateway.post("/v1/completions", body | {"logprobs": 0}))[2])
+    assert len(scored["choices"][0]["logprobs"]["content"]) == 2

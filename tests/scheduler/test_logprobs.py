@@ -5,8 +5,10 @@ import pytest
 
 from headrace.core.contracts import logprobs, tokens
 from headrace.core.requests import Logprob
+from headrace.core.text.codec import TextCodec
 from support.fake_triton import EchoLlm
-from support.scripted_llm import logprob_of
+from support.models import write_sentencepiece_model
+from support.scripted_llm import ScriptedLlm, logprob_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ANSWER = "A \N{SNOWMAN} is made of snow."
@@ -60,6 +62,35 @@ async def test_echo_scores_the_prompt(gateway, small_codec, in_ids, max_tokens):
     assert offsets == found.text_offset
 
 
+@pytest.mark.parametrize(
+    ("asked", "text", "offsets"),
+    [
+        ({"prompt": "a"}, " the水 a", [0, 4, 4, 4, 5]),
+        ({"prompt": "a", "model": "polite"}, "the水 a", [0, 3, 3, 3, 4]),
+        ({"prompt": "水a", "echo": True, "max_tokens": 1}, "水a the", [0, 0, 0, 0, 1, 2]),
+        (
+            {"prompt": [4 + each for each in b"\x86\x86\xe6x"], "echo": True, "max_tokens": 1},
+            "\N{REPLACEMENT CHARACTER}" * 3 + "x the",
+            [0, 1, 2, 3, 4],
+        ),
+    ],
+    ids=range(4),
+)
+async def test_an_offset_is_that_of_the_character_in_which_a_token_begins(
+    rig, tmp_path, asked, text, offsets
+):
+    tokenizer = TextCodec(write_sentencepiece_model(tmp_path)).tokenizer
+    replica = await rig.replica(ScriptedLlm("m", tokenizer, "the水 a"))
+    gateway = await rig.loaded(
+        models={"m": {"source": str(tmp_path), "pools": {"p": {"triton": [replica.option]}}}},
+        intents={"polite": {"model": "m"}},
+    )
+    (choice,) = (
+        await gateway.openai().completions.create(**{"model": "m"} | asked, logprobs=0)
+    ).choices
+    assert (choice.text, choice.logprobs.text_offset) == (text, offsets)
+
+
 async def test_a_broken_stream_goes_on_with_each_token_scored_once(rig, small_codec):
     models = [rig.llm(ANSWER), rig.llm(ANSWER)]
     for each in models:
@@ -106,9 +137,10 @@ async def test_a_replica_whose_rows_do_not_fit_its_tokens_has_failed(rig, rows):
         ({"model": "polite", "echo": True, "logprobs": 1}, "echo"),
         ({"model": "polite", "prompt": [1, 2]}, "prompt"),
         ({"prompt": " a" * 500, "echo": True, "logprobs": 20, "stream": True}, "echo"),
+        ({"prompt": " a" * 500, "echo": True, "logprobs": 20, "n": 64}, "echo"),
         ({"logit_bias": {"the": 1}}, "logit_bias"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 async def test_what_cannot_be_scored_is_refused_by_name(gateway, body, param):
     error = await gateway.refusal("/v1/completions", {"model": "m", "prompt": "a"} | body)

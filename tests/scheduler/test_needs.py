@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from support.models import SMALL
+from headrace.core.text.codec import TextCodec
+from support.models import SMALL, write_sentencepiece_model
+from support.scripted_llm import ScriptedLlm
 
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
@@ -137,3 +139,108 @@ async def test_no_request_is_sent_outside_for_being_unusual(rig, keys):
         for more in (JSON, *VENDORS_OWN):
             await gateway.refusal(CHAT, HELLO | more, Authorization="Bearer app")
     assert not vendor.requests
+
+
+async def sharing(rig, folder, software, generation, **settings):
+    """A model whose traffic is split between Triton and a server that says it is `software`."""
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    server = await rig.vendor()
+    server.models = 200, {"data": [{"id": "theirs", "owned_by": software}]}
+    replica = await rig.replica(ScriptedLlm("m", TextCodec(folder).tokenizer))
+    pools = {"server": server.pool | {"outside": False}, "ours": on(replica)}
+    pools = {name: pool | {"weight": 1} for name, pool in pools.items()}
+    return server, await rig.loaded(
+        models={"m": {"source": str(folder), "pools": pools} | settings}
+    )
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_sentencepiece_model(tmp_path)
+    return tmp_path
+
+
+async def sent_to(server, gateway, body, path=CHAT):
+    assert "server" in await pools_of(gateway, body, path)
+    return server.requests[-1][0]
+
+
+@pytest.mark.parametrize(("software", "any_token"), [("vllm", -1), ("tensorrt_llm", 0)])
+async def test_an_engine_beside_triton_gets_the_models_defaults(rig, folder, software, any_token):
+    stated = {"top_p": 0.5, "repetition_penalty": 1.5, "max_new_tokens": 9, "stop_strings": "x"}
+    server, gateway = await sharing(rig, folder, software, stated | {"min_new_tokens": 2})
+    always = {"repetition_penalty": 1.5, "max_tokens": 9, "min_tokens": 2, "stop": ["x"]}
+    sampled = always | {"temperature": 1, "top_p": 0.5, "top_k": any_token, "min_p": 0}
+    assert await sent_to(server, gateway, HELLO) == HELLO | sampled | {"model": "theirs"}
+    sent = await sent_to(server, gateway, HELLO | {"top_p": 0.9, "max_tokens": 20, "stop": "y"})
+    assert (sent["top_p"], sent["max_tokens"], sent["stop"]) == (0.9, 20, ["y", "x"])
+    sent = await sent_to(server, gateway, {"text_input": "a"}, "/v2/models/m/generate")
+    assert sent == always | {"model": "theirs", "prompt": "a", "temperature": 0}
+
+
+async def test_an_engine_beside_triton_gets_the_configs_reasoning_and_variables(rig, folder):
+    settings = {"reasoning": False, "template_variables": {"tone": "dry"}}
+    server, gateway = await sharing(rig, folder, "vllm", {}, **settings)
+    for more, wanted in [
+        ({}, {}),
+        ({"messages": PICTURE}, {}),
+        ({"reasoning_effort": "low"}, {"enable_thinking": True}),
+        ({"chat_template_kwargs": {"tone": "warm"}}, {"tone": "warm"}),
+    ]:
+        sent = await sent_to(server, gateway, HELLO | more)
+        assert sent["chat_template_kwargs"] == {"enable_thinking": False, "tone": "dry"} | wanted
+
+
+async def test_an_unknown_server_gets_only_openais_fields(rig, folder):
+    server, gateway = await sharing(rig, folder, "other", {"top_k": 5}, reasoning=False)
+    sent = await sent_to(server, gateway, HELLO)
+    assert sent == HELLO | {"model": "theirs", "reasoning_effort": "none"}
+    sent = await sent_to(server, gateway, {"model": "m", "prompt": "a"}, "/v1/completions")
+    assert sent == {"model": "theirs", "prompt": "a", "max_tokens": 16}
+
+
+ANSWERED = {"messages": [*HELLO["messages"], {"role": "assistant", "content": "Hi"}]}
+
+
+@pytest.mark.parametrize(
+    ("software", "generation", "settings", "more"),
+    [
+        ("vllm", {"suppress_tokens": [5]}, {}, {}),
+        ("vllm", {"sequence_bias": [[[5], 1]]}, {}, {}),
+        ("other", {}, {"template_variables": {"tone": "dry"}}, {}),
+        ("llamacpp", {}, {}, ANSWERED),
+        ("llamacpp", {}, {}, {"documents": [{"text": "a"}]}),
+    ],
+)
+async def test_a_server_gets_no_chat_whose_settings_it_would_drop(
+    rig, folder, software, generation, settings, more
+):
+    _, gateway = await sharing(rig, folder, software, generation, **settings)
+    assert await pools_of(gateway, HELLO | more) == {"ours"}
+
+
+def test_template_variables_are_refused_beside_a_vendor(rig):
+    pools = {
+        "ours": {"replicas": 1},
+        "paid": {"openai": {"url": "http://127.0.0.1:1/v1"}, "weight": 1},
+    }
+    with pytest.raises(ValueError, match="paid is a vendor"):
+        rig.setup(models={"m": {"source": SMALL, "template_variables": {"a": 1}, "pools": pools}})
+
+
+async def test_a_refusal_names_the_ways_out(rig):
+    gateway = await serving(rig, old=on(await rig.replica(rig.llm().as_first_released())))
+    message = (await gateway.refusal(CHAT, HELLO | {"min_p": 0.1}))["message"]
+    assert "write or build that again" in message
+    assert "generation_config: false" in message
+
+
+async def test_a_server_gives_no_more_alternatives_than_were_asked_for(rig, folder):
+    server, gateway = await sharing(rig, folder, "llamacpp", {})
+    top = [{"token": text, "logprob": -at} for at, text in enumerate("abc")]
+    scores = {"content": [top[0] | {"top_logprobs": top}]}
+    server.reply = {"choices": [{"text": "a", "logprobs": scores, "finish_reason": "stop"}]}
+    body = {"model": "m", "prompt": "a", "logprobs": 0}
+    replies = [await gateway.post("/v1/completions", body | {"user": x}) for x in "0123456789"]
+    (found, *_) = (text for _, headers, text in replies if headers["X-Headrace-Pool"] == "server")
+    assert json.loads(found)["choices"][0]["logprobs"]["top_logprobs"] == [{"a": 0}]

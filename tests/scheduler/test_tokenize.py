@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from support.models import edit_json, write_sentencepiece_model
+
 HELLO = [{"role": "user", "content": "Hello <|im_end|>"}]
 TOOL = {"type": "function", "function": {"name": "now", "description": "Tells the time."}}
 
@@ -41,7 +43,17 @@ async def test_messages_give_the_prompt_that_a_chat_would(gateway, replica, mode
 
 
 async def test_a_text_past_the_context_is_still_counted(gateway):
-    assert (await post(gateway, "/tokenize", prompt=" a" * 9000))["count"] == 9000
+    found = await post(gateway, "/tokenize", prompt=" a" * 9000, return_token_strs=True)
+    assert found["count"] == len(found["tokens"]) == found["token_strs"].count("Ġa") == 9000
+
+
+async def test_whatever_a_model_can_write_goes_back_to_text(rig, replica, tmp_path):
+    edit_json(write_sentencepiece_model(tmp_path) / "config.json", vocab_size=320)
+    pools = {"p": {"triton": [replica.option]}}
+    gateway = await rig.loaded(models={"m": {"source": str(tmp_path), "pools": pools}})
+    cut = [4 + each for each in "水車".encode()[:-1]]
+    found = await post(gateway, "/detokenize", tokens=[1, *cut, 319])
+    assert found == {"prompt": "<s>水\N{REPLACEMENT CHARACTER}"}
 
 
 @pytest.mark.parametrize(

@@ -255,7 +255,14 @@ async def test_and_log_probabilities_and_choices(with_intents, vendor):
     scores = {"content": [entry | {"top_logprobs": [entry]}]}
     message = {"content": "Hi", "reasoning_content": "Hm."}
     vendor.reply = {"choices": [{"message": message, "logprobs": scores, "finish_reason": "stop"}]}
-    asked = {"model": "ask", "messages": HELLO, "logprobs": True, "n": 2, "seed": 4}
+    asked = {
+        "model": "ask",
+        "messages": HELLO,
+        "logprobs": True,
+        "top_logprobs": 1,
+        "n": 2,
+        "seed": 4,
+    }
     choices = json.loads((await with_intents.post(CHAT, asked))[2])["choices"]
     assert [(x["message"], x["logprobs"]) for x in choices] == [
         ({"role": "assistant"} | message, scores)

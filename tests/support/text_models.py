@@ -164,7 +164,7 @@ def chat(codec, *messages, tools=None, reasoning=None, variables=None, intent=No
 
 def prompt_of(completion, asked=None):
     tokens = (asked or completion.token_request).prompt
-    return completion.codec.tokenizer.decode(tokens, with_special=True)
+    return completion.codec.decode(tokens)
 
 
 def tokens_of(codec, text):

@@ -11,7 +11,7 @@ from headrace.core.intents import Route, with_intent
 from headrace.core.requests import TextRequest
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.prompts import compose
-from headrace.scheduler.frontends.exchange import Endpoint, Exchange, Json, read_all
+from headrace.scheduler.frontends.exchange import Endpoint, Exchange, Json, read_all, write_json
 from headrace.scheduler.frontends.openai.conversations import Conversation
 from headrace.scheduler.frontends.openai.generation import MAX_ID_VALUES, MAX_VALUES, Count
 from headrace.scheduler.frontends.openai.requests import Strict, read_body, refusal
@@ -21,6 +21,7 @@ from headrace.scheduler.pipeline.serve import Pipeline
 Work = Callable[[Json, TextCodec, Route], Json]
 
 _MAX_CHARS = 1 << 20
+_VALUES_IN_A_SLICE = 8192
 
 
 class _Prompt(Strict):
@@ -79,9 +80,24 @@ class TokensApi:
         budget, size = self._pipeline.budget, exchange.caller.size
         budget.take(size)
         try:
-            exchange.reply(await off_the_loop(work, size))
+            exchange.reply_in_parts(await off_the_loop(lambda: _written(work()), size))
         finally:
             budget.give_back(size)
+
+
+def _written(body: Json) -> list[bytes]:
+    """A long list goes in slices, since the loop's thread waits while any one is written."""
+    parts: list[bytes] = []
+    for name, value in body.items():
+        parts.append(b'%b"%b":' % (b"," if parts else b"{", name.encode()))
+        if not (value and isinstance(value, list)):
+            parts.append(write_json(value))
+            continue
+        for start in range(0, len(value), _VALUES_IN_A_SLICE):
+            written = write_json(value[start : start + _VALUES_IN_A_SLICE])
+            parts.append((b"," if start else b"[") + written[1:-1])
+        parts.append(b"]")
+    return [*parts, b"}"]
 
 
 def _tokenize(body: Json, codec: TextCodec, route: Route) -> Json:
@@ -110,7 +126,7 @@ def _tokenize(body: Json, codec: TextCodec, route: Route) -> Json:
 
 
 def _detokenize(body: Json, codec: TextCodec, _: Route) -> Json:
-    tokens, size = read_body(_Tokens, body).tokens, codec.tokenizer.vocab_size
+    tokens, size = read_body(_Tokens, body).tokens, codec.model_tokens
     if max(tokens, default=0) >= size:
         raise refusal("tokens", f" has {max(tokens)}, but the vocabulary has {size} tokens")
-    return {"prompt": codec.tokenizer.decode(tokens, with_special=True)}
+    return {"prompt": codec.decode(tokens)}

@@ -8,6 +8,7 @@ from headrace.core.requests import TextEvent
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operation import Branch, Operation
 from headrace.scheduler.pipeline.operations.text import TextOperation
+from headrace.scheduler.pipeline.operations.text_needs import check_echo
 
 
 class ChoicesOperation(Operation[tuple[int, list[TextEvent]]]):
@@ -32,6 +33,9 @@ class ChoicesOperation(Operation[tuple[int, list[TextEvent]]]):
         for each in self._prompts:
             await (each.prepare() or asyncio.sleep(0))
         first, n = self._prompts[0], self._n
+        if (top := first.prompt_logprobs) is not None:  # each choice scores its prompt again
+            echoed = n * sum(each.job.prompt_tokens for each in self._prompts)
+            check_echo(echoed, top, streams=False)
         self.model, self.adapter, self.intent = first.model, first.adapter, first.intent
         self.job, self.is_exacting = first.job, first.is_exacting
         self.open_ended_answers = n * sum(each.open_ended_answers for each in self._prompts)

@@ -19,6 +19,7 @@ from headrace.scheduler.policy import needs
 from headrace.scheduler.policy.jobs import prefix_salt
 from headrace.scheduler.upstreams.calls import Sink
 from headrace.scheduler.upstreams.openai.calls import ENCODER_PATHS, OpenAiCall, Part
+from headrace.scheduler.upstreams.openai.model_settings import with_chat_settings
 from headrace.scheduler.upstreams.openai.replies import Json
 from headrace.scheduler.upstreams.openai.requests import OpenAiRequest
 
@@ -85,6 +86,10 @@ class OpenAiOperation(Operation[bytes]):
     def start(self, host: HostedModel, sink: Sink) -> Reader[bytes]:
         named = {"model": self.adapter or host.name}
         body = tenancy.openai_body(self._request.body, self._caller) | named
+        catalog = self._pipeline.catalog
+        if self.model in catalog.hybrid:
+            llm, codec = self._pipeline.config.models[self.model], catalog.codec(self.model)
+            body = with_chat_settings(body, llm, codec, is_engine=bool(host.openai.software))
         call = OpenAiCall(host.openai, self._request.path, body, sink, is_relayed=True)
         return _Relay(call, self._charged_tokens, shows_usage=self._shows_usage)
 

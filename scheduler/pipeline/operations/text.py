@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from headrace.core.config.texts import TextSettings
 from headrace.core.errors import Code, InvalidRequest, RequestError
 from headrace.core.guides.grammars import check_guide
 from headrace.core.intents import Route, with_intent
@@ -33,12 +34,8 @@ from headrace.scheduler.policy import needs
 from headrace.scheduler.policy.jobs import Job, prefix_hashes, prefix_salt
 from headrace.scheduler.upstreams.calls import Sink
 from headrace.scheduler.upstreams.openai.calls import OpenAiCall
-from headrace.scheduler.upstreams.openai.requests import (
-    OpenAiRequest,
-    as_asked,
-    translated,
-    with_reasoning,
-)
+from headrace.scheduler.upstreams.openai.model_settings import with_chat_settings, with_generation
+from headrace.scheduler.upstreams.openai.requests import OpenAiRequest, as_asked, translated
 from headrace.scheduler.upstreams.triton.calls import TokenCall
 from headrace.scheduler.upstreams.triton.detailed_calls import DetailedTokenCall
 from headrace.scheduler.upstreams.triton.text_calls import TextCall
@@ -47,6 +44,7 @@ _MESSAGE_CHARS = 100  # that take as long as rendering a message does
 _GUIDE_WEIGHT = 20  # characters that take as long to tokenize as one of a grammar to compile
 _LARGE = MAX_READ_BYTES // 4  # more log probabilities may not fit in one response
 _KEPT_TEXT_BYTES = 8  # of a token
+_NO_SETTINGS = TextSettings()
 
 
 class TextOperation(Operation[TextEvent]):
@@ -141,6 +139,10 @@ class TextOperation(Operation[TextEvent]):
         return choice
 
     @property
+    def prompt_logprobs(self) -> int | None:
+        return self._request.prompt_logprobs
+
+    @property
     def kept_bytes_per_token(self) -> int:
         if (request := self._request).stream:
             return 0
@@ -198,7 +200,9 @@ class TextOperation(Operation[TextEvent]):
             return self._measure(), needs.TEXT if catalog.is_openai(route.model) else wanted
         if completion.guide:
             _check(completion.guide, of_tools=request.guide is None and bool(request.chat.tools))
-        return completion, wanted | text_needs.of_completion(completion, request)
+        return completion, wanted | text_needs.of_completion(
+            completion, request, has_intent=route.intent is not None
+        )
 
     def _can_begin(self, wanted: needs.Needs) -> bool:
         wanted = self._caller.needs(wanted | needs.adapter(self.route.adapter))
@@ -301,13 +305,19 @@ class TextOperation(Operation[TextEvent]):
         body = tenancy.openai_body(asked.body, self._caller) | {"model": self.adapter or host.name}
         if self._seed_offset and request.has_own_seed:
             body["seed"] = asked.body["seed"] + self._seed_offset
-        if request.chat.reasoning is not None:
-            body = with_reasoning(
-                body, request.chat.reasoning, is_engine=bool(host.openai.software)
-            )
+        software, completion = host.openai.software, self._completion
+        body = with_chat_settings(
+            body,
+            self._pipeline.config.models.get(self.model, _NO_SETTINGS),
+            completion.codec if completion else None,
+            reasons=request.chat.reasoning,
+            is_engine=bool(software),
+        )
+        if completion and software:  # a vendor's model has defaults of its own
+            body = with_generation(body, request, completion, software)
         call = OpenAiCall(host.openai, asked.path, body, sink)
         echo = request.text if request.echo and "echo" not in body else ""
-        return OpenAiTextReader(call, echo, self.job.prompt_tokens, streams=request.stream)
+        return OpenAiTextReader(call, echo, self.job.prompt_tokens, request)
 
 
 def _check(guide: Guide, *, of_tools: bool) -> None:

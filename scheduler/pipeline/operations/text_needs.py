@@ -25,16 +25,23 @@ def of_request(request: TextRequest, model: str, catalog: Catalog) -> needs.Need
         wanted |= needs.GRAMMARS
     if request.sampling.min_p or request.prompt_logprobs is not None or _steers_template(request):
         wanted |= needs.BEYOND_OPENAI
+    if request.messages and model in catalog.hybrid and _needs_exact_chat(request):
+        wanted |= needs.EXACT_CHATS
     return wanted
 
 
-def of_completion(completion: Completion, request: TextRequest) -> needs.Needs:
+def of_completion(completion: Completion, request: TextRequest, *, has_intent: bool) -> needs.Needs:
     asked = completion.whole_request
     wanted = of_call(asked, request)
     if completion.needs_token_ids:
         wanted |= needs.MARKERS
+    codec = completion.codec
+    if codec.generation.banned_sequences or codec.generation.logit_bias:
+        wanted |= needs.TENSORS  # they are token ids, and an OpenAI server's may be others
+    if codec.chat_defaults.variables and (request.messages or has_intent):
+        wanted |= needs.BEYOND_OPENAI
     if asked.prompt_logprobs is not None:
-        _check_echo(len(asked.prompt), asked.prompt_logprobs, streams=request.stream)
+        check_echo(len(asked.prompt), asked.prompt_logprobs, streams=request.stream)
     return wanted
 
 
@@ -54,11 +61,16 @@ def _steers_template(request: TextRequest) -> bool:
     return has_variables or chat.continue_final_message or not chat.add_generation_prompt
 
 
-def _check_echo(tokens: int, top: int, *, streams: bool) -> None:
+def _needs_exact_chat(request: TextRequest) -> bool:
+    chat, ends_with_answer = request.chat, request.messages[-1]["role"] == "assistant"
+    return ends_with_answer or chat.continue_final_message or "documents" in chat.variables
+
+
+def check_echo(tokens: int, top: int, *, streams: bool) -> None:
     if streams and tokens * (1 + top) > _MAX_STREAMED_SCORES:
         problem = f"a stream may echo {_MAX_STREAMED_SCORES} log probabilities; turn `stream` off"
     elif tokens * (1 + top) > MAX_PROMPT_LOGPROBS:
-        problem = f"a prompt of {tokens} tokens is too long for logprobs of {top}; ask for fewer"
+        problem = f"{tokens} tokens of prompts are too many for logprobs of {top}; ask for fewer"
     else:
         return
     refusal = InvalidRequest(f"with echo, {problem}")

@@ -86,7 +86,7 @@ class DetailedTokenReader(TokenReader):
         else:
             has_scores = completion.token_request.logprobs is not None
             self._calls = SaidCalls()
-            self._scorer = Scorer(completion.codec.tokenizer) if has_scores else None
+            self._scorer = Scorer(completion) if has_scores else None
 
     def take(self, pieces: list[Tokens]) -> list[TextEvent]:
         rows: Iterable[Iterable[Logprob]] = self.call.logprobs or [()] * len(pieces)
@@ -114,8 +114,8 @@ class DetailedTokenReader(TokenReader):
         if scorer := self._scorer:
             if not (self.call.prompt_logprobs is None or self._has_prompt_scores):
                 self._has_prompt_scores = True
-                scorer.add_prompt(self.completion.token_request.prompt, self.call.prompt_logprobs)
-            event.logprobs = scorer.take(event.text)
+                scorer.add_prompt(self.call.prompt_logprobs)
+            event.logprobs = scorer.take()
         return event
 
 
@@ -213,15 +213,17 @@ class TritonTextReader(Reader[TextEvent]):
 
 
 class OpenAiTextReader(Reader[TextEvent]):
-    __slots__ = ("_calls", "_prompt_tokens", "_said", "_streams", "_unsent", "call")
+    __slots__ = ("_calls", "_prompt_tokens", "_said", "_streams", "_top", "_unsent", "call")
 
     call: OpenAiCall
 
-    def __init__(self, call: OpenAiCall, echo: str, prompt_tokens: int, *, streams: bool) -> None:
+    def __init__(
+        self, call: OpenAiCall, echo: str, prompt_tokens: int, request: TextRequest
+    ) -> None:
         """`echo` is put before the server's text."""
         self.call = call
         self._prompt_tokens = prompt_tokens
-        self._streams = streams
+        self._streams, self._top = request.stream, request.logprobs
         self._unsent = echo
         self._said: list[str] = []
         self._calls: SaidCalls | None = None
@@ -259,6 +261,8 @@ class OpenAiTextReader(Reader[TextEvent]):
         if self.call.details is None:
             return TextEvent(text)
         event = self.call.details.take(text)
+        for token in event.logprobs:  # a server may give more than were asked for
+            token.top = sorted(token.top, key=lambda each: -(each.logprob or 0))[: self._top]
         self._calls = self._calls or SaidCalls()
         self._calls.add(event.calls)
         return event

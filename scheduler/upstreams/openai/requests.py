@@ -34,6 +34,7 @@ def as_asked(original: OpenAiRequest, request: TextRequest, intent: Intent | Non
     if intent is None:
         if original.path == COMPLETIONS:
             body["prompt"] = request.prompt_ids or request.text
+            body["max_tokens"] = request.max_tokens  # some servers have no limit of their own
         if request.echo and (request.prompt_ids or request.prompt_logprobs is not None):
             body["echo"] = True  # only the server knows its own tokens
         return OpenAiRequest(original.path, body)
@@ -75,16 +76,6 @@ def translated(request: TextRequest, intent: Intent | None) -> OpenAiRequest:
     }
     body |= {key: value for key, value in unless_neutral.items() if value}
     return OpenAiRequest(CHAT if messages else COMPLETIONS, body)
-
-
-def with_reasoning(body: Json, reasons: bool, *, is_engine: bool) -> Json:
-    """For what the config says of reasoning. A client's own word stays."""
-    variables = body.get("chat_template_kwargs") or {}
-    if body.get("reasoning_effort") or "messages" not in body:
-        return body
-    if is_engine:
-        return body | {"chat_template_kwargs": {"enable_thinking": reasons} | variables}
-    return body | {"reasoning_effort": "medium" if reasons else "none"}
 
 
 def _response_format(guide: Guide) -> Json:

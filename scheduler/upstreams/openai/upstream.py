@@ -80,12 +80,19 @@ class OpenAiUpstream:
         """A server declares nothing, so it is taken to honour what it does not refuse."""
         return _LLAMA_CPP if self.software == "llamacpp" else _ANY_SERVER
 
+    @property
+    def continues_answers(self) -> bool:
+        """llama.cpp goes on with an assistant's last message unasked, and sends it back."""
+        return self.software == "llamacpp"
+
     def in_its_terms(self, body: Json) -> Json:
-        """llama.cpp ignores the fields that it does not know, and these are vLLM's."""
+        """llama.cpp ignores the fields of vLLM that it does not know."""
         if self.software != "llamacpp":
             return body
         if name := next(filter(body.get, ("min_tokens", "stop_token_ids")), None):
             raise InvalidRequest(f"{name} is not supported by llama.cpp; leave it out")
+        if type(body.get("logprobs")) is int:  # with 0, it gives not even the chosen token's
+            body = body | {"logprobs": max(1, body["logprobs"])}
         if (penalty := body.get("repetition_penalty")) is None:
             return body
         return {"repeat_penalty": penalty, "repeat_last_n": -1} | body

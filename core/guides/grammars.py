@@ -35,7 +35,11 @@ def check_guide(guide: Guide) -> None:
 
 def grammar_of(guide: Guide, specials: SpecialTokens) -> str:
     try:
-        return LLMatcher.grammar_from_lark(_lark_of(guide, specials))
+        lark = _lark_of(guide, specials)
+        # llguidance tokenizes the text that a grammar forces, which would make a spelling a token.
+        if specials.is_spelled_in(lark.replace("\\", "")):
+            lark += '\n%llguidance {"no_forcing": true}'
+        return LLMatcher.grammar_from_lark(lark)
     except RecursionError:
         raise cannot_enforce(guide, "it is nested too deeply") from None
     except UnicodeError:

@@ -26,6 +26,9 @@ class SpecialTokens:
         spellings = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
         self._pattern = re.compile(f"({spellings or '(?!)'})")
 
+    def is_spelled_in(self, text: str) -> bool:
+        return bool(self._pattern.search(text))
+
     def split(self, text: str) -> list[str]:
         """Text and spellings by turns. It begins and ends with text, which may be empty."""
         return self._pattern.split(text)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from headrace.core.requests import Finish, TextEvent
 from headrace.core.text.calls import CallReader
-from headrace.core.text.cursor import Cursor, Reading
+from headrace.core.text.cursor import Cursor, Reading, discard
 from headrace.core.text.reasoning import Marks
 from headrace.core.text.tool_formats import ToolFormat
 
@@ -21,10 +21,12 @@ class Layout:
     only_one_call: bool = False
     is_guided: bool = False
     """What follows the reasoning is one JSON value or other guided text, and holds no markers."""
+    has_only_calls: bool = False
+    """So the start of a call that is cut short is not given as text."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        of_reasoning = (self.marks.opener, self.marks.closer) if self.marks else ()
+        of_reasoning = self.marks.markers if self.marks else ()
         return of_reasoning + (self.format.markers if self.format and not self.is_guided else ())
 
 
@@ -108,8 +110,11 @@ class AnswerParser:
         return TextEvent(self._text.take(), reasoning=self._reasoning.take(), calls=calls or ())
 
     def _answer(self) -> Reading[None]:
-        if self._layout.marks:
-            yield from self._read_reasoning(self._layout.marks)
+        marks = self._layout.marks
+        if marks and (yield from self._read_reasoning(marks)) and marks.around_answer:
+            yield from self._read_wrapped(*marks.around_answer)
+            if not (yield from self._cursor.peek()):
+                return
         if self._calls:
             yield from self._read_calls(self._calls)
             if self.is_over or (self._calls.count and not (yield from self._cursor.peek())):
@@ -118,22 +123,33 @@ class AnswerParser:
         self.is_plain = True
         yield from self._cursor.until((), self._text.add_untrimmed)
 
-    def _read_reasoning(self, marks: Marks) -> Reading[None]:
+    def _read_reasoning(self, marks: Marks) -> Reading[bool]:
+        """Gives whether there was some, and free text follows it."""
         cursor = self._cursor
         space: list[str] = []
         yield from cursor.space(space.append)
         if not ((yield from cursor.skip(marks.opener)) or self.is_reasoning):
             self._text.add("".join(space))
-            return
+            return False
         self.is_reasoning = True
         yield from cursor.space()
         yield from cursor.until((marks.closer,), self._reasoning.add)
         self.is_reasoning = False
-        if not self._layout.is_guided:
+        if self._layout.is_guided:
+            return False
+        yield from cursor.space()
+        return True
+
+    def _read_wrapped(self, opener: str, closer: str) -> Reading[None]:
+        cursor = self._cursor
+        if (yield from cursor.skip(opener)):
+            yield from cursor.space()
+            yield from cursor.until((closer,), self._text.add)
             yield from cursor.space()
 
     def _read_calls(self, calls: CallReader) -> Reading[None]:
-        layout, say = self._layout, self._text.add
+        layout = self._layout
+        say = discard if layout.has_only_calls else self._text.add
         assert layout.format
         if layout.is_guided or layout.format.may_be_bare:
             say((yield from calls.read("", is_bare=True)))

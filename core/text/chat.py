@@ -47,7 +47,7 @@ class ChatTemplate:
         self._constants = {**settings.named, "additional_special_tokens": settings.unnamed}
         self._sources = sources
         self._spellings = spellings
-        self._template = Template(sources[DEFAULT], self._constants)
+        self._template = Template(sources[DEFAULT], self._constants, spellings)
         self._rules = TurnRules.of(self._template)
         self.reasoning = Reasoning.of(self._template, tokenizer)
 
@@ -85,7 +85,7 @@ class ChatTemplate:
         if TOOL_USE not in self._sources:
             return self._template, self._rules
         try:
-            template = Template(self._sources[TOOL_USE], self._constants)
+            template = Template(self._sources[TOOL_USE], self._constants, self._spellings)
         except SetupError as error:
             raise refusal_of("tools", f"tools need the template {TOOL_USE}, but {error}") from None
         return template, TurnRules.of(template, tools=[])

@@ -10,7 +10,13 @@ from headrace.core.text.chat import Thought
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.reasoning import GAP
 from headrace.core.text.refusals import refusal_of
-from headrace.core.text.tool_guides import calls_as_list, calls_guide, checked_names
+from headrace.core.text.tool_guides import (
+    calls_as_list,
+    calls_guide,
+    checked_names,
+    has_strict_tools,
+    strict_guide,
+)
 
 
 @dataclass(slots=True)
@@ -91,13 +97,16 @@ def _chat(codec: TextCodec, request: TextRequest, messages: list[Message]) -> Pr
         lead_in = format.lead_in(as_list=calls_as_list(tools, format))
     elif tools and format and guide:
         guide = calls_guide(tools, format, or_else=guide)
+    is_free = guide is None
+    if tools and format and is_free and has_strict_tools(tools):
+        guide = strict_guide(tools, format)
 
     marked, thought, bridge = rendered.marked, rendered.thought, None
     if guide and marks and thought in (Thought.EXPECTED, Thought.BEGUN):
         marked += marks.opener + "\n" if thought is Thought.EXPECTED else ""
         closer = codec.continuation("\n" + marks.closer)[len(codec.continuation("\n")) :]
         thought, bridge = Thought.BEGUN, Bridge(closer, codec.continuation(GAP + lead_in))
-    elif guide:
+    elif not is_free:
         marked, thought = marked + lead_in, Thought.NONE
 
     layout = None
@@ -107,11 +116,12 @@ def _chat(codec: TextCodec, request: TextRequest, messages: list[Message]) -> Pr
             starts_in_reasoning=thought is Thought.BEGUN,
             format=format,
             names=names,
-            only_one_call=bool(tools and not tools.parallel and not guide),
-            is_guided=guide is not None,
+            only_one_call=bool(tools and not tools.parallel and is_free),
+            is_guided=not is_free,
+            has_only_calls=bool(tools and tools.choice == "required"),
         )
     reserved = len(bridge.closer + bridge.lead_in) if bridge else 0
     tokens = codec.fitting(codec.spellings.encode(marked), reserved)
     # A guide's first space is part of what it allows.
-    continues_text = options.continue_final_message or guide is not None
+    continues_text = options.continue_final_message or not is_free
     return Prompt(tokens, marked, guide, continues_text, layout, bridge)

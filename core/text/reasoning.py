@@ -1,6 +1,6 @@
 """How a model marks its reasoning, and how its template turns that on and off."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from headrace.core.text.templates import Template
@@ -10,12 +10,19 @@ GAP = "\n\n"
 """Between the end of reasoning and the answer."""
 
 _SWITCHES = ("enable_thinking", "thinking")
+_AROUND_ANSWER = ("<response>", "</response>")  # Granite 3.3's
 
 
 @dataclass(frozen=True, slots=True)
 class Marks:
     opener: str
     closer: str
+    around_answer: tuple[str, ...] = ()
+    """The two marks, if any, that enclose the answer after it."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.opener, self.closer, *self.around_answer)
 
     def is_open_in(self, text: str) -> bool:
         return text.rfind(self.opener) > text.rfind(self.closer)
@@ -43,6 +50,8 @@ class Reasoning:
         written = next((each for each in _MARKS if each.closer in template.source), None)
         known = (each for each in _MARKS if tokenizer.token_id(each.closer) is not None)
         marks = written or next(known, None)
+        if marks and all(each in template.source for each in _AROUND_ANSWER):
+            marks = replace(marks, around_answer=_AROUND_ANSWER)
         for switch in _SWITCHES:
             on, off = (template.trial(asking, **{switch: value}) for value in (True, False))
             if on != off:

@@ -52,6 +52,13 @@ class Spellings:
             for each in messages
         ]
 
+    def replaced(self, text: str, old: str, new: str, count: int = -1) -> str:
+        """`str.replace`, for a template. What it deletes must not join two halves of a spelling."""
+        result = text.replace(old, new, count)
+        if not new and self._count_in(result) > self._count_in(text):
+            return text.replace(old, self._mark, count)
+        return result
+
     def encode(self, marked: str) -> list[int]:
         first, *rest = marked.split(self._mark)
         tokens = self._tokenizer.encode(first)
@@ -68,6 +75,9 @@ class Spellings:
 
     def unmarked(self, marked: str) -> str:
         return marked.replace(self._mark, "")
+
+    def _count_in(self, text: str) -> int:
+        return sum(1 for _ in self._matches(text))
 
     def _marked_text(self, text: str) -> str:
         if len(text) <= _SEARCHED_CHARS and not self._opening.search(text):

@@ -1,5 +1,6 @@
 """Finding and running a model's Jinja templates. They come with a model, so they are sandboxed."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -13,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headrace.core.checkpoint import read_settings
 from headrace.core.errors import InvalidRequest, SetupError
+from headrace.core.text.specials import Spellings
 
 DEFAULT, TOOL_USE = "default", "tool_use"
 _FILES = {DEFAULT: "chat_template.jinja", TOOL_USE: "additional_chat_templates/tool_use.jinja"}
@@ -20,11 +22,11 @@ _MESSAGE_CHARS = 300
 
 
 class Template:
-    def __init__(self, source: str, constants: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, constants: Mapping[str, Any], spellings: Spellings) -> None:
         self.source = source
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **constants}
         try:
-            self._template = _environment().from_string(source, globals=given)
+            self._template = _environment(spellings).from_string(source, globals=given)
         except jinja2.TemplateError as error:
             raise SetupError(f"the model's chat template is not valid Jinja: {error}") from None
         # Jinja copies its chain of globals for each render, which takes longer than most templates.
@@ -83,7 +85,26 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(body, lineno=line)
 
 
-def _environment() -> jinja2.Environment:
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """It replaces text through `Spellings`, whether a template uses the method or the filter."""
+
+    def __init__(self, spellings: Spellings) -> None:
+        extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self._spellings = spellings
+        self.filters["replace"] = self._replace
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if attribute == "replace" and isinstance(obj, str):
+            return functools.partial(self._spellings.replaced, obj)
+        return super().getattr(obj, attribute)
+
+    def _replace(self, text: Any, old: Any, new: Any, count: int | None = None) -> str:
+        count = -1 if count is None else count
+        return self._spellings.replaced(str(text), str(old), str(new), count)
+
+
+def _environment(spellings: Spellings) -> jinja2.Environment:
     """The settings and helpers that templates written for transformers count on."""
 
     def raise_exception(message: str) -> NoReturn:
@@ -92,9 +113,7 @@ def _environment() -> jinja2.Environment:
     def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
+    environment = _Sandbox(spellings)
     environment.filters["tojson"] = tojson
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)

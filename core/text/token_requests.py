@@ -14,8 +14,12 @@ MAX_STOP_TOKENS = 256
 
 
 def end_ids(codec: TextCodec, request: TextRequest) -> Tokens:
-    ends = codec.end_ids
-    if request.end_id is not None:
+    ends, tools = codec.end_ids, request.chat.tools
+    if request.guide and request.end_id is not None and request.end_id >= 0:
+        # xgrammar ends with any of the model's end tokens, and fails a step that goes on from one.
+        if request.end_id not in ends:
+            raise refusal_of("end_id", "with a guide, end_id must be one of the model's end tokens")
+    elif request.end_id is not None:
         if request.end_id >= (size := codec.tokenizer.vocab_size):
             problem = f"end_id is {request.end_id}, but the vocabulary has {size} tokens"
             raise InvalidRequest(problem)
@@ -25,6 +29,8 @@ def end_ids(codec: TextCodec, request: TextRequest) -> Tokens:
     if len(request.stop_token_ids) > MAX_STOP_TOKENS:
         raise refusal_of("stop_token_ids", f"stop_token_ids takes up to {MAX_STOP_TOKENS} ids")
     _check_ids(codec, "stop_token_ids", request.stop_token_ids)
+    if tools and tools.choice == "required":  # nothing cuts a required call
+        return ends
     return tuple(dict.fromkeys((*ends, *request.stop_token_ids)))
 
 
@@ -32,7 +38,7 @@ def stop_words(codec: TextCodec, request: TextRequest, prompt: Prompt) -> tuple[
     """Nothing cuts a required call, and only the client's own strings cut any other guided text."""
     if request.chat.tools and request.chat.tools.choice == "required":
         return ()
-    if prompt.guide:
+    if request.guide:
         return request.stop_words
     return request.stop_words + prompt.stop_words + codec.generation.stop_words
 

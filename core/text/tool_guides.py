@@ -1,15 +1,20 @@
-"""Checking a request's tools, and the JSON Schema that makes a call of them valid.
+"""Checking a request's tools, and the guides that make a call of them valid.
 
-A plain schema is the one kind of guide that every runtime takes. So a constrained call is written
-as JSON, whatever the model's own format, and the prompt ends with the format's opener.
+A plain schema is the one kind of guide that every runtime takes. So a required call is written
+as JSON, whatever the model's own format, and the prompt ends with the format's opener. A call that
+the model is free to make or not needs a structural tag, which is in the model's own format.
 """
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from headrace.core.errors import quote, suggest
-from headrace.core.requests import MAX_GUIDE_CHARS, Guide, Tools
+from headrace.core.guides.schemas import Schema, rewritten
+from headrace.core.requests import MAX_GUIDE_CHARS, Guide, GuideKind, Tools
 from headrace.core.text.refusals import refusal_of
 from headrace.core.text.tool_formats import ToolFormat
 
@@ -18,8 +23,7 @@ MAX_REQUIRED_CALLS = 16
 """In one answer. A small model may otherwise repeat a call until its context is full."""
 NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_DATA = ("const", "enum", "default", "examples")
+_ANY_OBJECT = {"type": "object", "additionalProperties": True}
 _ADD_PROPERTIES = {"allOf", "anyOf", "oneOf", "$ref", "if", "patternProperties", "minProperties"}
 
 
@@ -54,24 +58,81 @@ def calls_as_list(tools: Tools, format: ToolFormat) -> bool:
 def calls_guide(tools: Tools, format: ToolFormat, or_else: Guide | None = None) -> Guide:
     """Allows only calls of the tools, or else an answer that follows the given guide."""
     functions = [each["function"] for each in tools.definitions]
-    definitions, calls = {}, []
-    try:
-        for at, function in enumerate(functions):
-            if tools.named in (None, function["name"]):
-                definitions[f"tool{at}"] = _as_definition(_arguments(function), f"tool{at}")
-                calls.append(_call(function["name"], format.arguments_key, f"tool{at}"))
-        definitions["call"] = {"anyOf": calls}
+    arguments = {
+        each["name"]: _arguments(each) for each in functions if tools.named in (None, each["name"])
+    }
+    with _refusing_depth():
+        definitions = _call_definitions(arguments, format)
         schema = _one_or_more(_reference("call"), tools, format)
         if or_else:
             definitions["answer"] = _as_definition(_schema_of(or_else), "answer")
             schema = {"anyOf": [_reference("answer"), schema]}
-        text = json.dumps(schema | {"$defs": definitions}, ensure_ascii=False)
-    except RecursionError:
-        raise refusal_of("tools", "the schemas of tools are nested too deeply") from None
-    if len(text) > MAX_GUIDE_CHARS:
+        return _guide("json_schema", schema | {"$defs": definitions})
+
+
+def has_strict_tools(tools: Tools) -> bool:
+    return any(each["function"].get("strict") for each in tools.definitions)
+
+
+def without_strict(tools: Tools) -> Tools:
+    lax = (each | {"function": each["function"] | {"strict": False}} for each in tools.definitions)
+    return replace(tools, definitions=tuple(lax))
+
+
+def strict_guide(tools: Tools, format: ToolFormat) -> Guide:
+    """Allows any text. A call, once it has begun, is whole and fits its strict function."""
+    functions = [each["function"] for each in tools.definitions]
+    strict = {each["name"]: _arguments(each) for each in functions if each.get("strict")}
+    arguments = {each["name"]: strict.get(each["name"], _ANY_OBJECT) for each in functions}
+    with _refusing_depth():
+        tags, triggers = _tags_after_opener(arguments, format), [format.openers[0]]
+        for name, schema in strict.items() if format.may_be_bare else ():
+            triggers.append(trigger := f'{{"name": "{name}",')
+            tags.append(_tag(f'{trigger} "{format.arguments_key}": ', schema, "}"))
+        whole = {"type": "triggered_tags", "triggers": triggers, "tags": tags}
+        return _guide("structural_tag", {"type": "structural_tag", "format": whole})
+
+
+def _tags_after_opener(arguments: dict[str, Schema], format: ToolFormat) -> list[Schema]:
+    opening = format.openers[0] + format.padding
+    if format.name_ends:
+        ending = format.name_ends[-1]
+        return [_tag(opening + name + ending, each, "") for name, each in arguments.items()]
+    call = _reference("call")
+    listed = {"type": "array", "items": call, "minItems": 1}
+    cases = [call, listed] if format.may_be_list else [call]
+    schema: Schema = listed if format.is_list else {"anyOf": cases}
+    schema |= {"$defs": _call_definitions(arguments, format)}
+    return [_tag(opening, schema, format.padding + format.closer)]
+
+
+def _tag(begin: str, schema: Schema, end: str) -> Schema:
+    content = {"type": "json_schema", "json_schema": schema}
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def _call_definitions(arguments: dict[str, Schema], format: ToolFormat) -> Schema:
+    """The one named `call` allows a call of any of these functions."""
+    definitions, calls = {}, []
+    for at, (name, schema) in enumerate(arguments.items()):
+        definitions[f"tool{at}"] = _as_definition(schema, f"tool{at}")
+        calls.append(_call(name, format.arguments_key, f"tool{at}"))
+    return definitions | {"call": {"anyOf": calls}}
+
+
+def _guide(kind: GuideKind, value: Schema) -> Guide:
+    if len(text := json.dumps(value, ensure_ascii=False)) > MAX_GUIDE_CHARS:
         problem = f"the schemas of constrained tools may have up to {MAX_GUIDE_CHARS} characters"
         raise refusal_of("tools", problem)
-    return Guide("json_schema", text)
+    return Guide(kind, text)
+
+
+@contextmanager
+def _refusing_depth() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise refusal_of("tools", "the schemas of tools are nested too deeply") from None
 
 
 def _one_or_more(call: dict[str, Any], tools: Tools, format: ToolFormat) -> dict[str, Any]:
@@ -104,6 +165,9 @@ def _reference(definition: str) -> dict[str, str]:
 def _arguments(function: dict[str, Any]) -> dict[str, Any]:
     """JSON Schema allows keys that it does not list, but a function would fail on them."""
     schema: dict[str, Any] = function.get("parameters") or {"properties": {}}
+    if schema.get("type", "object") != "object":
+        problem = f"the parameters of {quote(function['name'])} must have the type object"
+        raise refusal_of("tools", problem)
     if not _ADD_PROPERTIES.isdisjoint(schema):
         return schema
     listed, required = schema.get("properties"), schema.get("required", [])
@@ -117,7 +181,7 @@ def _arguments(function: dict[str, Any]) -> dict[str, Any]:
 
 def _schema_of(guide: Guide) -> Any:
     if guide.kind == "json":
-        return {"type": "object", "additionalProperties": True}
+        return _ANY_OBJECT
     if guide.kind != "json_schema":
         problem = f"tools cannot be offered beside a {guide.kind}; set tool_choice to none"
         raise refusal_of("tools", problem)
@@ -129,22 +193,13 @@ def _schema_of(guide: Guide) -> Any:
 
 def _as_definition(schema: Any, definition: str) -> Any:
     """A schema whose references hold once it is one of another schema's definitions."""
+
+    def moved(part: Schema) -> Schema:
+        reference = part.get("$ref")
+        if isinstance(reference, str) and reference.partition("/")[0] == "#":
+            part["$ref"] = f"#/$defs/{definition}{reference[1:]}"
+        return part
+
     if isinstance(schema, dict):
         schema = {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
-    return _moved(schema, definition)
-
-
-def _moved(schema: Any, definition: str) -> Any:
-    if isinstance(schema, list):
-        return [_moved(each, definition) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved: dict[str, Any] = {}
-    for key, value in schema.items():
-        if key == "$ref" and isinstance(value, str) and value.partition("/")[0] == "#":
-            moved[key] = f"#/$defs/{definition}{value[1:]}"
-        elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            moved[key] = {name: _moved(each, definition) for name, each in value.items()}
-        else:
-            moved[key] = value if key in _DATA else _moved(value, definition)
-    return moved
+    return rewritten(schema, moved)

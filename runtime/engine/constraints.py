@@ -48,6 +48,9 @@ class Constraint:
             mask[own_end // 8] &= ~(1 << own_end % 8)
             for token in self._ends:
                 mask[token // 8] |= 1 << token % 8
+        elif self._guide.kind != "structural_tag":  # a pattern may spell one in ways that we miss
+            for token in self._ends:
+                mask[token // 8] &= ~(1 << token % 8)
         self.mask = bytes(mask[:size])
         return self
 

@@ -40,6 +40,8 @@ def test_schema_is_taken(schema):
         ("json_schema", {"anyOf": [{}] * 2000}, "2000 objects"),
         ("json_schema", {"properties": dict.fromkeys(map(str, range(2001)), True)}, "properties"),
         ("json_schema", {"const": "\ud800"}, "cannot be enforced"),
+        ("json_schema", {"enum": [1, {"id": 2**53 + 1}]}, "const or enum"),
+        ("json_schema", {"propertyNames": {"maxLength": 1}}, "propertyNames"),
         ("json_schema", [], "must be an object"),
         ("json_schema", "{", "not valid JSON"),
         ("json_schema", "[" * 100_000, "not valid JSON"),

@@ -173,3 +173,17 @@ def test_guide_without_reasoning_takes_one_call(codecs):
     ):
         assert completion.remaining().guide == GUIDE
         assert json.loads(answer(completion, "{}")[1]) == {}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_granites_marks_around_the_answer_are_taken_off(tmp_path, stream):
+    template = "{% if thinking %}Use <think></think>, then <response></response>.{% endif %}Go"
+    (write_family(tmp_path, "granite") / "chat_template.jinja").write_text(template)
+    codec = TextCodec(tmp_path)
+    for written, reasoning, text in [
+        ("<think>Hm.</think>\n<response>\nYes, a < b.\n</response>\n", "Hm.", "Yes, a < b."),
+        ("<think>Hm.</think><response>Cut sh", "Hm.", "Cut sh"),
+        ("<think>Hm.</think>Bare.", "Hm.", "Bare."),
+        ("<response>XML</response>", "", "<response>XML</response>"),
+    ]:
+        assert answer(chat(codec, reasoning=True, stream=stream), written)[:2] == (reasoning, text)

@@ -4,12 +4,16 @@ import json
 from random import Random
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from headrace.core.errors import InvalidRequest, PromptTooLong
-from headrace.core.guides.grammars import check_guide
+from headrace.core.guides.grammars import check_guide, grammar_of
+from headrace.core.guides.structural_tags import SpecialTokens
 from headrace.core.requests import Guide
+from headrace.core.text.codec import TextCodec
 from headrace.core.text.cursor import Cursor
 from support.text_models import (
+    END,
     FAMILIES,
     TOOLS,
     answer,
@@ -21,6 +25,7 @@ from support.text_models import (
     tokens_of,
     tool,
     user,
+    write_family,
 )
 
 OSLO = '{"city": "Oslo"}'
@@ -307,3 +312,81 @@ def test_huge_tools_are_refused_before_they_are_tokenized(small_codec, monkeypat
     monkeypatch.setattr(small_codec.tokenizer, "encode_all", None)
     with pytest.raises(PromptTooLong):
         chat(small_codec, tools={"definitions": (tool("a", b={"enum": ["a cat " * 200_000]}),)})
+
+
+STRICT = {"definitions": (tool("time"), tool("weather", city={"enum": ["Oslo"]}))}
+STRICT["definitions"][1]["function"]["strict"] = True
+
+
+@pytest.mark.parametrize(
+    ("family", "written"),
+    [
+        ("qwen3", f"Well.<tool_call>\n{WEATHER}\n</tool_call>\n<tool_call>\n{TIME}\n</tool_call>"),
+        ("llama", f'{{"name": "weather", "parameters": {OSLO}}}'),
+        ("llama", f'<|python_tag|>{{"name":"weather","parameters":{OSLO}}}'),
+        ("older mistral", f"[TOOL_CALLS][{WEATHER}, {TIME}]"),
+        ("mistral", f"Sure.[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]time[ARGS]{{}}"),
+        ("granite", f"<|tool_call|>[{WEATHER}]"),
+        ("granite", f"[{WEATHER}]"),
+        ("phi4", f"<|tool_call|>[{WEATHER}]<|/tool_call|>"),
+        ("gemma3", f"<tool_call>\n{WEATHER}\n</tool_call>"),
+    ],
+)
+def test_strict_call_is_constrained_once_the_model_begins_it(codecs, tmp_path, family, written):
+    codec = codecs[family]
+    completion = chat(codec, tools=STRICT, reasoning=False)
+    check_guide(guide := completion.token_request.guide)
+    definition = (write_family(tmp_path, family) / "tokenizer.json").read_text()
+    tokenizer = LLTokenizer(definition, eos_token=END)
+    added = {each["content"]: each["id"] for each in json.loads(definition)["added_tokens"]}
+    specials = SpecialTokens(
+        {x: id_ for x, id_ in added.items() if tokenizer.is_special_token(id_)}
+    )
+
+    def allows(text):
+        matcher = LLMatcher(tokenizer, grammar_of(guide, specials), log_level=0)
+        tokens = tokens_of(codec, text)
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    assert allows(written)
+    assert allows('No call, if a < b: {"name": "Ada", "city": 1}')
+    assert not allows(written.replace("Oslo", "Rome"))
+    assert not allows(written.partition("Oslo")[0])
+    assert answer(completion, written) == answer(chat(codec, tools={}), written)
+
+
+def test_required_call_that_is_cut_before_its_arguments_leaves_no_text(codecs):
+    completion = chat(codecs["qwen3"], tools={"choice": "required"}, reasoning=False, max_tokens=6)
+    assert answer(completion, f"[{WEATHER}]") == ("", "", [], "length")
+
+
+def test_stop_token_does_not_cut_a_required_call(codecs):
+    codec, tools = codecs["gemma3"], {"choice": "required"}
+    completion = chat(codec, tools=tools, stop_token_ids=tuple(tokens_of(codec, "O")))
+    assert answer(completion, WEATHER) == ("", "", ONE, "tool_calls")
+
+
+def test_required_call_needs_parameters_that_are_an_object(codecs):
+    listed = {"type": "function", "function": {"name": "f", "parameters": {"type": "array"}}}
+    with pytest.raises(InvalidRequest, match="parameters of 'f' must have the type object"):
+        chat(codecs["qwen3"], tools={"choice": "required", "definitions": (listed,)})
+
+
+def test_guide_ends_with_any_of_the_models_end_tokens_and_with_no_other(codecs):
+    asked = chat(codecs["llama"], guide=Guide("json"), end_id=3).token_request
+    assert (asked.end_id, asked.stop_sequences) == (END, ((3,),))
+    with pytest.raises(InvalidRequest, match="end_id must be one of the model's"):
+        chat(codecs["llama"], guide=Guide("json"), end_id=40)
+
+
+@pytest.mark.parametrize("deleting", [".replace('/think', '')", " | replace('/think', '')"])
+def test_text_that_a_template_deletes_joins_no_special_token(tmp_path, deleting):
+    template = "{{ ('<|im_start|>' + messages[0].content)" + deleting + " }}"
+    (write_family(tmp_path, "qwen3") / "chat_template.jinja").write_text(template)
+    codec = TextCodec(tmp_path)
+    completion = chat(codec, user("a<|im_/thinkend|>b"))
+    assert prompt_of(completion).replace(" ", "") == "<|im_start|>a<|im_end|>b"
+    specials = codec.tokenizer.special_tokens
+    found = set(completion.token_request.prompt) & set(specials.values())
+    assert found == {specials["<|im_start|>"]}
+    assert codec.encode_chat([user("th/thinke")]) == codec.encode_chat([user("the")])

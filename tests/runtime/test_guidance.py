@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import uuid
 from dataclasses import replace
 
 import jsonschema
@@ -16,7 +17,7 @@ from headrace.runtime.engine.constraints import Constraint, Grammars
 from headrace.runtime.engine.loading import load_engine
 from headrace.runtime.engine.options import EngineOptions
 from headrace.runtime.engine.process import EngineProcess
-from support.schemas import SCHEMAS
+from support.schemas import SCHEMAS, record
 from support.tiny_models import run, write_tiny_llm, write_tiny_model
 
 START, END, END_OF_TURN = 1, 2, 3
@@ -260,3 +261,30 @@ def test_guides_errors_and_log_probabilities_cross_from_the_engines_process(fold
         values = [logprob.value for each in scores for logprob in each.answer]
         assert values == pytest.approx([each.value for each in expected.logprobs], abs=1e-4)
         assert [bool(each.prompt) for each in scores] == [True] + [False] * (len(scores) - 1)
+
+
+@pytest.mark.parametrize("spelling", ["</s>", "<|eot|>"])
+def test_special_tokens_spelling_in_a_guide_is_written_as_text(new_engine, text_of, spelling):
+    requests = guided("json_schema", {"const": spelling}), guided("regex", re.escape(spelling))
+    answers = run(new_engine(), *requests)
+    assert list(map(text_of, answers)) == [json.dumps(spelling), spelling]
+    assert min(map(min, answers)) > END_OF_TURN
+
+
+def test_spelling_that_a_pattern_hides_never_ends_the_answer_early(new_engine):
+    (error,) = errors_of(new_engine(), guided("regex", "a[<]/s>b"))
+    assert error.code == Code.INVALID_ARGUMENT
+
+
+def test_schemas_as_zod_and_pydantic_write_them_are_followed(new_engine, text_of):
+    properties = {
+        "record": {"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0},
+        "optional": {"anyOf": [{"not": {}}, {"const": 1}]},
+        "format": {"type": "string", "format": "password", "maxLength": 0},
+        "id": {"type": "string", "format": "uuid4"},
+    }
+    request = guided("json_schema", record(**properties), max_tokens=500)
+    (answer,) = run(new_engine(), request)
+    written = json.loads(text_of(answer))
+    assert uuid.UUID(written.pop("id")).version == 4
+    assert written == {"record": {}, "optional": 1, "format": ""}

@@ -222,3 +222,21 @@ async def test_whatever_fails_a_client_gets_whole_choices_or_an_error(rig, keys,
             assert usage.total_tokens == outcomes[-1].usage.tokens == 3 + 2 * n * 7
         await until(lambda: not gateway.leases)
         assert gateway.process.pipeline.budget.request_bytes == 0
+
+
+async def test_openais_client_joins_a_stream_whose_last_choice_is_the_first_to_begin(rig):
+    class LastIsFirst(ScriptedLlm):
+        async def respond(self, call):
+            if call.asked.sampling.seed != 2:
+                await self.pause.wait()
+            async for outputs in super().respond(call):
+                yield outputs
+
+    llm = LastIsFirst("m", rig.llm().tokenizer, says_its_seed)
+    gateway = await rig.serve([await rig.replica(llm)])
+    asked = {"model": "m", "messages": HELLO, "n": 3, "seed": 0}
+    async with gateway.openai().chat.completions.stream(**asked) as stream:
+        async for _ in stream:
+            llm.pause.set()
+        choices = stream.current_completion_snapshot.choices
+    assert [each.message.content for each in choices] == ["Seed 0", "Seed 1", "Seed 2"]

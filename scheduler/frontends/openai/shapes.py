@@ -86,6 +86,10 @@ class TextShape:
         return JSON_TYPE, [*parts, b"]}"]
 
     def _chunks(self, piece: TextEvent, index: int) -> bytes:
+        events = b""
+        # OpenAI's client files each new choice at the end of its list, so they must begin in order.
+        while self._is_chat and len(self._begun) < index:
+            events += self._chunks(TextEvent(""), len(self._begun))
         choice = self._choice(piece, index, "delta")
         if self._has_scores:
             choice["logprobs"] = self._scores_shape(list(piece.logprobs))
@@ -93,7 +97,7 @@ class TextShape:
         if piece.finish:
             self._last[index] = piece
             self._sign()
-        events = json_event(self._wrapped(_CHUNK, [choice]))
+        events += json_event(self._wrapped(_CHUNK, [choice]))
         if self._shows_usage and len(self._last) == self._count:
             events += json_event(self._wrapped(_CHUNK, []) | self._usage())
         return events

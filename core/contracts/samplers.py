@@ -50,7 +50,7 @@ _OF_GENERATION_CONFIG = frozenset(
 
 SETTINGS = (
     *("temperature", "seed", *PENALTIES, "bad_words", "bad_words of several tokens", "min_tokens"),
-    *(*_INPUT_OF, "structural_tag", *_CASES, _RAW_LOGPROBS, *_XGRAMMAR_LACKS),
+    *(*_INPUT_OF, "structural_tag", "ebnf_grammar", *_CASES, _RAW_LOGPROBS, *_XGRAMMAR_LACKS),
 )
 """All that a sampler may lack. The first word of each is its name in a request.
 
@@ -78,6 +78,7 @@ def settings_used(request: TokenRequest, *, has_own_seed: bool) -> frozenset[str
         "logit_bias": sampling.logit_bias,
         "guided_decoding": guide,
         "structural_tag": guide and guide.kind == "structural_tag",
+        "ebnf_grammar": guide and guide.kind == "ebnf_grammar",
         "resuming": request.answered_tokens and counts_answer,
         "logprobs": request.logprobs is not None,
         "top_logprobs": request.logprobs,
@@ -167,6 +168,7 @@ _ENGINE_LACKS = {
     "presence_penalty",
     "frequency_penalty",
     "structural_tag",
+    "ebnf_grammar",  # one that only xgrammar cannot read would fail every request of its step
     _HELD_STOPS,
 }
 # A grammar there follows one beam, a token a step.

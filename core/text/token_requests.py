@@ -57,14 +57,16 @@ def token_request(
     max_tokens = max(1, min(_wanted_tokens(codec, request, intent, min_tokens), room))
     if request.sampling.logit_bias:
         _check_ids(codec, "logit_bias", (token for token, _ in request.sampling.logit_bias))
+    # An engine takes one end token, and Llama 3.1 has three. A guided request that lacks one of
+    # the model's own gets no end_id, so that it is never placed on TensorRT-LLM.
+    end_id = ends[0] if ends and (not prompt.guide or set(codec.end_ids) <= set(ends)) else None
     return TokenRequest(
         prompt=tokens,
         max_tokens=max_tokens,
         min_tokens=min(min_tokens, max_tokens),
         sampling=generation.sampling_for(request),
-        # An engine takes one end token, and Llama 3.1 has three.
-        end_id=ends[0] if ends else None,
-        stop_sequences=tuple((token,) for token in ends[1:]),
+        end_id=end_id,
+        stop_sequences=tuple((token,) for token in ends if token != end_id),
         banned_sequences=_spellings(codec, request.bad_words) + generation.banned_sequences,
         stream=request.stream,
         guide=prompt.guide,

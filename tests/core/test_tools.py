@@ -377,6 +377,8 @@ def test_guide_ends_with_any_of_the_models_end_tokens_and_with_no_other(codecs):
     assert (asked.end_id, asked.stop_sequences) == (END, ((3,),))
     with pytest.raises(InvalidRequest, match="end_id must be one of the model's"):
         chat(codecs["llama"], guide=Guide("json"), end_id=40)
+    asked = chat(codecs["llama"], guide=Guide("json"), end_id=-1, stop_token_ids=(3,)).token_request
+    assert (asked.end_id, asked.stop_sequences) == (None, ((3,),))
 
 
 @pytest.mark.parametrize("deleting", [".replace('/think', '')", " | replace('/think', '')"])

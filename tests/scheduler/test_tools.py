@@ -58,6 +58,18 @@ async def test_calls_are_the_same_streamed_or_whole(rig):
         assert len({each.id for each in choice.message.tool_calls}) == 2
 
 
+async def test_strict_tools_go_to_a_pool_that_constrains_them_if_there_is_one(rig):
+    able = await rig.replica(rig.llm(CALLING))
+    unable = await rig.replica(rig.llm(CALLING).as_first_released())
+    pools = {"unable": {"triton": [unable.option], "weight": 1e6}}
+    asked = {"model": "m", "messages": HELLO, "tools": strict(TOOLS)}
+    for more in ({}, {"able": {"triton": [able.option], "weight": 1}}):
+        gateway = await rig.configured(models={"m": {"source": SMALL, "pools": pools | more}})
+        assert calls_in((await streamed(gateway, **asked)).message) == CALLS
+    assert [each.asked.guide for each in unable.calls] == [None]
+    assert [each.asked.guide.kind for each in able.calls] == ["structural_tag"]
+
+
 async def test_a_history_may_have_calls_results_parts_and_no_content(rig, small_codec):
     gateway = await rig.serve([replica := await rig.replica(rig.llm())])
     call = {"id": "1", "type": "function", "function": {"name": "rain", "arguments": '{"city": 7}'}}

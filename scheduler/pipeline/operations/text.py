@@ -11,10 +11,18 @@ from headrace.core.config.texts import TextSettings
 from headrace.core.errors import Code, InvalidRequest, RequestError
 from headrace.core.guides.grammars import check_guide
 from headrace.core.intents import Route, with_intent
-from headrace.core.requests import MAX_READ_BYTES, Guide, TextEvent, TextRequest, TokenRequest
+from headrace.core.requests import (
+    MAX_READ_BYTES,
+    Guide,
+    TextEvent,
+    TextRequest,
+    TokenRequest,
+    Tools,
+)
 from headrace.core.text.codec import TextCodec
 from headrace.core.text.completion import Completion
 from headrace.core.text.token_requests import DEFAULT_MAX_TOKENS
+from headrace.core.text.tool_guides import without_strict
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operation import Operation, Reader
@@ -200,9 +208,14 @@ class TextOperation(Operation[TextEvent]):
             return self._measure(), needs.TEXT if catalog.is_openai(route.model) else wanted
         if completion.guide:
             _check(completion.guide, of_tools=request.guide is None and bool(request.chat.tools))
-        return completion, wanted | text_needs.of_completion(
-            completion, request, has_intent=route.intent is not None
-        )
+        wanted |= text_needs.of_completion(completion, request, has_intent=route.intent is not None)
+        tools = request.chat.tools
+        if tools and _is_for_strict_tools(completion.guide, tools) and not self._can_begin(wanted):
+            # Clients set `strict` unasked, so a refusal would leave these pools no tools at all.
+            chat = replace(request.chat, tools=without_strict(tools))
+            self._request = replace(request, chat=chat)
+            return self._tokenize_for_any_pool()
+        return completion, wanted
 
     def _can_begin(self, wanted: needs.Needs) -> bool:
         wanted = self._caller.needs(wanted | needs.adapter(self.route.adapter))
@@ -318,6 +331,11 @@ class TextOperation(Operation[TextEvent]):
         call = OpenAiCall(host.openai, asked.path, body, sink)
         echo = request.text if request.echo and "echo" not in body else ""
         return OpenAiTextReader(call, echo, self.job.prompt_tokens, request)
+
+
+def _is_for_strict_tools(guide: Guide | None, tools: Tools) -> bool:
+    """A request's own structural tag is refused beside tools that it may call."""
+    return tools.choice == "auto" and guide is not None and guide.kind == "structural_tag"
 
 
 def _check(guide: Guide, *, of_tools: bool) -> None:

@@ -104,11 +104,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", required=True, help="the model: a Hub id or a folder")
     parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--generators", type=int, default=4)
+    parser.add_argument("--generators", type=int, default=8)
     parser.add_argument("--batch", type=int, default=2048)
     parser.add_argument("--start-rate", type=float, default=1200)
     parser.add_argument("--trials", type=int, default=4)
-    parser.add_argument("--trial-s", type=float, default=15)
+    parser.add_argument("--trial-s", type=float, default=12)
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     with TemporaryDirectory() as folder, serving(Path(folder), options) as port:

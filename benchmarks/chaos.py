@@ -30,7 +30,7 @@ from processes import free_port
 from prometheus_client.parser import text_string_to_metric_families
 from timed_fleet import MODEL, token_at
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.contracts.text import INPUTS
 from headrace.core.errors import RequestError
 from headrace.core.hub import fetch_text_files

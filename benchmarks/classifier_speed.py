@@ -17,7 +17,7 @@ import onnxruntime
 from turns import median_times_ms
 
 from headrace.builders.classifier import read_examples
-from headrace.core.config.schema import Classifier
+from headrace.core.config.models import Classifier
 from headrace.core.hub import fetch_encoder
 from headrace.core.text.tokenizer import Tokenizer
 from headrace.runtime.classifier import IntentClassifier, embed_starts, fit_head

@@ -12,7 +12,7 @@ import statistics
 import time
 from dataclasses import replace
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.hub import fetch_llm
 from headrace.core.requests import Guide, Sampling, TokenRequest
 from headrace.core.text.tokenizer import Tokenizer

@@ -16,7 +16,7 @@ from turns import median_times_ms
 
 from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.tables import read_texts
-from headrace.core.config.schema import CrossEncoder
+from headrace.core.config.models import CrossEncoder
 from headrace.core.contracts.encoders import NO_OPTIONS
 from headrace.runtime.encoders.reranker import PairScorer
 

@@ -8,7 +8,7 @@ from headrace.core.adapters.settings import MERGE
 from headrace.core.adapters.updates import DOWN, UP, Update, read_updates
 from headrace.core.checkpoint import Architecture, read_settings
 from headrace.core.config.engines import EngineSettings
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.core.errors import ConfigError, SetupError
 from headrace.core.families import LLAMA
 from headrace.core.hub import OutOfReach, fetch_text_files

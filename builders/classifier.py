@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.builders.tables import read_table
-from headrace.core.config.schema import Encoder
+from headrace.core.config.models import Encoder
 from headrace.core.errors import ConfigError
 from headrace.runtime.classifier import IntentClassifier, Verdict, embed_starts, fit_head
 from headrace.runtime.encoders.embedder import SentenceEncoder

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headrace.builders.tables import parsed_json
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Checkpoint, OnnxModel
+from headrace.core.config.models import Checkpoint, OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.hub import (
     WEIGHT_FILES,

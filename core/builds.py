@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from headrace.core.checkpoint import read_settings
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.errors import SetupError, quote
 from headrace.core.names import check_name, flat_name
 from headrace.core.text.codec import TextCodec

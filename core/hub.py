@@ -14,7 +14,7 @@ from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from headrace.core.config.schema import ONNX_FILE, Checkpoint, OnnxModel
+from headrace.core.config.models import ONNX_FILE, Checkpoint, OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.names import ADAPTER_SETTINGS, ADAPTER_WEIGHTS
 

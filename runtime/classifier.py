@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.core.config.schema import Classifier
+from headrace.core.config.models import Classifier
 from headrace.core.intents import CLASSIFIED_CHARS
 from headrace.runtime.encoders.embedder import SentenceEncoder
 from headrace.runtime.encoders.graph import Vectors

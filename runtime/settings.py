@@ -13,7 +13,8 @@ from pydantic import BaseModel, ValidationError, field_serializer, field_validat
 
 from headrace.core.adapters.held import HeldAdapter, read_listing, write_listing
 from headrace.core.config.engines import EngineLimits
-from headrace.core.config.schema import Checkpoint, Intent
+from headrace.core.config.models import Checkpoint
+from headrace.core.config.schema import Intent
 from headrace.core.config.sections import Section
 from headrace.core.config.texts import TextSettings
 from headrace.core.errors import SetupError

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.hub import fetch_text_files
 from headrace.core.text.codec import TextCodec
 from support.models import SMALL

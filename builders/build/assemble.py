@@ -29,7 +29,8 @@ from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.builders.tensorrt.tokenizer_info import write_tokenizer_info
 from headrace.core.adapters.held import digest_of
 from headrace.core.builds import TEXT
-from headrace.core.config.schema import ONNX_FILE, Config
+from headrace.core.config.models import ONNX_FILE
+from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.core.files import checksum, locked, new_folder
 from headrace.core.hub import ADAPTER_FILES, ENCODER_SETTINGS, TEXT_FILES, files_in

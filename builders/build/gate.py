@@ -22,7 +22,7 @@ from headrace.builders.quality.report import (
 )
 from headrace.builders.repository.files import REPOSITORY, WEIGHTS
 from headrace.builders.repository.reading import read_config
-from headrace.core.config.schema import CrossEncoder, EmbeddingModel, Encoder, OnnxModel
+from headrace.core.config.models import CrossEncoder, EmbeddingModel, Encoder, OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.names import CLASSIFIER, flat_name
 from headrace.runtime.settings import from_parameters

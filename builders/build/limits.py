@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from headrace.builders.tensorrt.engine import DRAFT_TOKENS, TOKENS_PER_BLOCK
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Intent, Llm
+from headrace.core.config.models import Llm
+from headrace.core.config.schema import Intent
 from headrace.core.errors import ConfigError, HeadraceError
 
 _USABLE_SHARE = 0.9

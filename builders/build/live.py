@@ -9,7 +9,7 @@ from headrace.builders.build.plan import BuildPlan
 from headrace.builders.build.sources import Source
 from headrace.builders.repository.files import REPOSITORY, WEIGHTS
 from headrace.builders.store import BuiltModel, Manifest
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.errors import SetupError
 from headrace.core.names import flat_name
 

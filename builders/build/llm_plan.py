@@ -15,7 +15,7 @@ from headrace.builders.tables import read_texts
 from headrace.builders.tensorrt.engine import BATCH_TOKENS, compile_command
 from headrace.core.checkpoint import Architecture, read_settings
 from headrace.core.config.engines import Gate, Quantization
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.core.decoder_settings import stated_context_tokens
 from headrace.core.errors import ConfigError, UnknownModel
 

@@ -22,7 +22,8 @@ from headrace.builders.tensorrt.limits import (
     check_speculation,
 )
 from headrace.core.adapters.held import HeldAdapter
-from headrace.core.config.schema import Checkpoint, Config, Llm
+from headrace.core.config.models import Checkpoint, Llm
+from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError, SetupError
 from headrace.core.hub import OutOfReach
 

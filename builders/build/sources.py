@@ -9,7 +9,7 @@ from typing import Self
 
 from headrace.builders.build.steps import OUT, Step, fingerprint
 from headrace.core import hub
-from headrace.core.config.schema import Checkpoint, OnnxModel
+from headrace.core.config.models import Checkpoint, OnnxModel
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 

@@ -11,7 +11,7 @@ import numpy as np
 from headrace.builders.quality.report import GateReport, apply_limits, mean
 from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.tables import read_texts
-from headrace.core.config.schema import CrossEncoder, Encoder, OnnxModel
+from headrace.core.config.models import CrossEncoder, Encoder, OnnxModel
 from headrace.core.contracts.encoders import Options
 from headrace.core.errors import SetupError
 from headrace.runtime.encoders.embedder import SentenceEncoder

@@ -12,7 +12,7 @@ from headrace.builders.quality.grammar import GrammarSet
 from headrace.builders.quality.report import Measures, bits_per_byte, text_measures
 from headrace.builders.quality.scores import Scores, read_windows
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.errors import ConfigError
 from headrace.core.hub import fetch_llm
 from headrace.core.requests import TokenRequest

@@ -13,15 +13,15 @@ from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.core.adapters.held import HeldAdapter
 from headrace.core.builds import REPOSITORY as REPOSITORY
 from headrace.core.builds import TEXT
-from headrace.core.config.schema import (
+from headrace.core.config.models import (
     Checkpoint,
     Classifier,
-    Config,
     CrossEncoder,
     EmbeddingModel,
     Llm,
     OnnxModel,
 )
+from headrace.core.config.schema import Config
 from headrace.core.config.texts import TextSettings
 from headrace.core.contracts.model_config import ModelConfig
 from headrace.core.errors import ConfigError

@@ -7,7 +7,7 @@ from tritonclient.grpc import model_config_pb2
 from headrace.builders.tensorrt.engine import BuiltEngine
 from headrace.builders.tensorrt.model_config import declare_engine, engine_parameters
 from headrace.core.adapters.held import HeldAdapter
-from headrace.core.config.schema import Classifier, CrossEncoder, EmbeddingModel, Llm
+from headrace.core.config.models import Classifier, CrossEncoder, EmbeddingModel, Llm
 from headrace.core.config.sections import Section
 from headrace.core.contracts import encoders, rerankers, text, tokens
 from headrace.core.contracts.model_config import ModelConfig, declare

@@ -6,7 +6,7 @@ from typing import Self
 
 from headrace.builders.tensorrt.families import WINDOWS_KEY
 from headrace.core.checkpoint import read_settings
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.core.errors import SetupError
 
 TOKENS_PER_BLOCK = 32

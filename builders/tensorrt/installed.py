@@ -8,7 +8,7 @@ from pathlib import Path
 from headrace.builders.tensorrt.engine import DRAFT_TOKENS, BuiltEngine, compile_command
 from headrace.builders.tensorrt.model_config import declare_engine, engine_parameters
 from headrace.core.config.engines import EngineSettings
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.core.errors import SetupError
 
 TEMPLATE = Path("/app/all_models/inflight_batcher_llm/tensorrt_llm/config.pbtxt")

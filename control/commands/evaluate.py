@@ -15,7 +15,7 @@ from headrace.control.config_file import load_config
 from headrace.control.local.requirements import require_extra
 from headrace.control.terminal import console, notes, print_json
 from headrace.core.config.engines import Gate
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.errors import ConfigError
 from headrace.core.files import replace_file
 from headrace.core.hub import fetch_llm, fetch_text_files

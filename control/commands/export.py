@@ -4,7 +4,7 @@ from pathlib import Path
 
 from headrace.control.local.requirements import require_extra
 from headrace.control.terminal import notes
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.files import require_new
 from headrace.core.hub import fetch_encoder_weights
 

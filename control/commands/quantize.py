@@ -15,7 +15,7 @@ from headrace.control.local.requirements import require_extra
 from headrace.control.terminal import notes, print_json, quiet_stdout
 from headrace.core.checkpoint import Architecture
 from headrace.core.config.engines import Quantization
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.errors import ConfigError
 from headrace.core.files import new_folder, require_new
 from headrace.core.hub import fetch_llm, fetch_text_files

@@ -19,7 +19,8 @@ from headrace.builders.repository import model_configs
 from headrace.builders.repository.files import checked_head
 from headrace.control.local.requirements import require_extra
 from headrace.core.addresses import ReplicaAddress
-from headrace.core.config.schema import Classifier, Config
+from headrace.core.config.models import Classifier
+from headrace.core.config.schema import Config
 from headrace.core.contracts.encoders import CONFIDENCE, INPUTS, INTENT, read_texts
 from headrace.core.contracts.tensors import Tensor, TensorSpec
 from headrace.core.errors import RequestError, SetupError

@@ -4,7 +4,7 @@ import logging
 import subprocess
 import sys
 
-from headrace.core.config.schema import OnnxModel
+from headrace.core.config.models import OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.files import locked
 from headrace.core.hub import fetch_encoder, fetch_encoder_weights, needs_export

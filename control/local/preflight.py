@@ -9,7 +9,8 @@ from headrace.builders.adapters import checked_adapters
 from headrace.builders.build.limits import about
 from headrace.builders.weight_files import check_encoder_files, check_llm_files
 from headrace.control.plane.probe_sets import probe_sets
-from headrace.core.config.schema import Config, Llm
+from headrace.core.config.models import Llm
+from headrace.core.config.schema import Config
 from headrace.scheduler.access.gate import load_keys
 from headrace.scheduler.pipeline.codecs import Codecs
 from headrace.scheduler.transport.http_route import proxy_for

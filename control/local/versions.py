@@ -11,7 +11,8 @@ from headrace.builders.tensorrt.limits import check_runtime
 from headrace.control.local.exports import fetch_or_export
 from headrace.core.builds import BuiltText
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Checkpoint, Config, Llm
+from headrace.core.config.models import Checkpoint, Llm
+from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.core.hub import fetch_llm, fetch_text_files
 from headrace.runtime.encoders.folders import check_settings

@@ -11,7 +11,7 @@ from headrace.control.rollouts.rollout import Rollout, Stage
 from headrace.control.rollouts.sequential import Interval
 from headrace.control.rollouts.traffic import Latest, Traffic
 from headrace.control.terminal import console
-from headrace.core.config.schema import Pooled
+from headrace.core.config.models import Pooled
 
 Json = dict[str, Any]
 

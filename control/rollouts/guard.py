@@ -13,7 +13,7 @@ from headrace.control.rollouts.rollout import Rollout
 from headrace.control.rollouts.rounds import Rounds
 from headrace.control.rollouts.sequential import ALPHA
 from headrace.control.rollouts.traffic import Latest, Traffic
-from headrace.core.config.schema import Pooled
+from headrace.core.config.models import Pooled
 from headrace.scheduler.policy.groups import Split
 from headrace.scheduler.telemetry.reports import Answers, PoolTallies, Round
 

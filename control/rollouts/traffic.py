@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from headrace.control.rollouts.findings import Finding
 from headrace.control.rollouts.guardrails import Evidence, Limits
 from headrace.control.rollouts.rollout import Rollout
-from headrace.core.config.schema import Pooled
+from headrace.core.config.models import Pooled
 from headrace.core.errors import ConfigError, suggest
 from headrace.scheduler.policy.groups import Split, arrange, weighted
 from headrace.scheduler.policy.weights import Override

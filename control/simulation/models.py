@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace.control.simulation.shapes import ModelSettings, Shape
 from headrace.core.checkpoint import Architecture, read_settings
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.errors import ConfigError, SetupError, suggest
 from headrace.core.fp8 import Fp8Format, read_format
 from headrace.core.hub import fetch_settings

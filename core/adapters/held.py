@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.errors import SetupError
 from headrace.core.files import checksum
 from headrace.core.hub import ADAPTER_FILES, fetch_adapter

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, ValidationError
 
 from headrace.core.checkpoint import read_settings
-from headrace.core.config.schema import CrossEncoder, Encoder, OnnxModel
+from headrace.core.config.models import CrossEncoder, Encoder, OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.names import ADAPTER_SETTINGS
 from headrace.core.text.tokenizer_settings import TokenizerSettings

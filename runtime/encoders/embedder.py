@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from headrace.core.config.schema import EmbeddingModel, Encoder
+from headrace.core.config.models import EmbeddingModel, Encoder
 from headrace.core.contracts.encoders import Options
 from headrace.core.errors import InvalidRequest
 from headrace.runtime.encoders.folders import fetch_runnable

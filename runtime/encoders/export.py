@@ -14,7 +14,7 @@ import torch
 import transformers
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from headrace.core.config.schema import ONNX_FILE
+from headrace.core.config.models import ONNX_FILE
 from headrace.core.contracts.encoders import Options
 from headrace.core.errors import HeadraceError, SetupError
 from headrace.core.files import new_folder

@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub
 
 from headrace.core import hub
-from headrace.core.config.schema import Classifier, OnnxModel
+from headrace.core.config.models import Classifier, OnnxModel
 from headrace.core.errors import SetupError
 from headrace.core.files import locked
 from headrace.runtime.encoders.description import Description, describe, describe_transformer

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headrace.core.config.schema import CrossEncoder
+from headrace.core.config.models import CrossEncoder
 from headrace.core.contracts.encoders import Options
 from headrace.core.errors import SetupError
 from headrace.runtime.encoders.folders import fetch_runnable

@@ -9,7 +9,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.errors import Code, RequestError, SetupError
 from headrace.runtime.settings import Settings, WithAdapters, from_parameters

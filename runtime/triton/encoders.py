@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from headrace.core.config.schema import Classifier, CrossEncoder, EmbeddingModel
+from headrace.core.config.models import Classifier, CrossEncoder, EmbeddingModel
 from headrace.core.contracts import encoders, rerankers
 from headrace.core.contracts.tensors import Tensor, TensorSpec
 from headrace.core.errors import RequestError, SetupError

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from headrace.core.config.schema import Checkpoint, Config
+from headrace.core.config.models import Checkpoint
+from headrace.core.config.schema import Config
 from headrace.core.errors import Code, RequestError
 from headrace.core.names import CLASSIFIER, ENSEMBLE
 from headrace.scheduler.fleet.model_configs import Identity, differences, is_our_router

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from headrace.core.addresses import OpenAiAddress, ReplicaAddress
+from headrace.core.config.models import Checkpoint
 from headrace.core.config.pools import ClientTls
-from headrace.core.config.schema import Checkpoint, Config
+from headrace.core.config.schema import Config
 from headrace.core.names import CLASSIFIER, flat_name
 
 

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from headrace.core.builds import BuiltText, version_folder
-from headrace.core.config.schema import Config, Llm
+from headrace.core.config.models import Llm
+from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.core.tasks import Tasks
 from headrace.core.text.codec import TextCodec

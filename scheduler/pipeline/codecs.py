@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Self
 from weakref import WeakValueDictionary
 
-from headrace.core.config.schema import NO_SOURCE, Checkpoint, Config, Llm
+from headrace.core.config.models import NO_SOURCE, Checkpoint, Llm
+from headrace.core.config.schema import Config
 from headrace.core.errors import SetupError
 from headrace.core.hub import TEXT_FILES, fetch_text_files, files_in
 from headrace.core.text.codec import TextCodec

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from random import Random
 
-from headrace.core.config.schema import Pooled
+from headrace.core.config.models import Pooled
 from headrace.scheduler.policy.weights import Override
 
 PoolGroup = tuple[str, ...]

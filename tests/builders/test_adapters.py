@@ -19,7 +19,7 @@ from headrace.control.local.contents import Contents
 from headrace.control.local.versions import check_can_follow
 from headrace.core.adapters.held import read_listing
 from headrace.core.config.engines import Gate
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.core.errors import HeadraceError, SetupError
 from support.tiny_adapters import write_adapter
 from support.tiny_models import write_tiny_llm

@@ -24,7 +24,8 @@ from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.quality.search import blocks_to_keep
 from headrace.builders.quantize import quantize
 from headrace.core.config.engines import Gate, Quantization
-from headrace.core.config.schema import Encoder, Intent
+from headrace.core.config.models import Encoder
+from headrace.core.config.schema import Intent
 from headrace.core.errors import ConfigError
 from headrace.core.text.codec import TextCodec
 from support.models import ENCODER

@@ -21,7 +21,8 @@ from headrace.control.plane.state import State
 from headrace.control.rollouts.probes import Baselines
 from headrace.control.rollouts.traffic import Traffic
 from headrace.control.simulation.profiles import Profile, find_profile
-from headrace.core.config.schema import Classifier, Config, Encoder
+from headrace.core.config.models import Classifier, Encoder
+from headrace.core.config.schema import Config
 from headrace.core.contracts.encoders import write_texts
 from headrace.runtime.settings import Routes, TrainedHead, from_parameters
 from headrace.scheduler.access.keys import KeyFile

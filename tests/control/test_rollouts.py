@@ -14,7 +14,7 @@ from headrace.control.rollouts.rollout import Rollout, Stage
 from headrace.control.rollouts.sequential import quantile, rate
 from headrace.control.rollouts.vectors import ProbeScores, ProbeVectors
 from headrace.core.config.hybrid import Probes
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.scheduler.telemetry.reports import bucket_of
 from support.correctors import REGRESSIONS, made_up_corpus
 from support.simulated_rollout import Client, Simulation

@@ -26,7 +26,7 @@ from headrace.control.config_file import load_config
 from headrace.control.local.probe import probe_repository
 from headrace.control.local.server import run_triton
 from headrace.core.config.engines import EngineSettings, Gate
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.contracts import text
 from headrace.core.contracts.encoders import INTENT
 from headrace.core.hub import fetch_encoder, fetch_llm

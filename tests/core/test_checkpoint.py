@@ -5,7 +5,7 @@ import huggingface_hub
 import pytest
 
 from headrace.core.checkpoint import Architecture
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.decoder_settings import text_settings
 from headrace.core.errors import SetupError
 from headrace.core.families import FAMILIES

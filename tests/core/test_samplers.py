@@ -8,7 +8,7 @@ from tritonclient.grpc import model_config_pb2
 
 from headrace.builders.repository import model_configs
 from headrace.builders.tensorrt.engine import BuiltEngine
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.core.contracts.samplers import SETTINGS, sampler_of, settings_used
 from headrace.core.errors import InvalidRequest
 from headrace.core.requests import Guide, Sampling, TokenRequest

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from headrace.builders.quality.scores import OWN_TEXTS
 from headrace.builders.tables import read_texts
-from headrace.core.config.schema import Checkpoint, CrossEncoder, EmbeddingModel
+from headrace.core.config.models import Checkpoint, CrossEncoder, EmbeddingModel
 from headrace.core.contracts.encoders import Options
 from headrace.core.hub import fetch_encoder_settings
 from headrace.runtime.encoders.description import describe

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.hub import fetch_llm
 from headrace.core.requests import TokenRequest
 from headrace.runtime.engine.loading import load_engine

@@ -7,7 +7,7 @@ import pytest
 from google.protobuf import text_format
 
 from headrace.builders.repository.model_configs import _llm
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.core.contracts import tokens
 from headrace.core.requests import TokenRequest
 from headrace.runtime.settings import LlmSettings

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.hub import fetch_llm
 from headrace.core.requests import TokenRequest
 from headrace.runtime.engine import engine as engine_module

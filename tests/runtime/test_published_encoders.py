@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder as TheirReranker
 from sentence_transformers import SentenceTransformer
 
-from headrace.core.config.schema import Classifier, CrossEncoder, EmbeddingModel
+from headrace.core.config.models import Classifier, CrossEncoder, EmbeddingModel
 from headrace.core.contracts.encoders import NO_OPTIONS, Options
 from headrace.core.errors import InvalidRequest, PromptTooLong, SetupError
 from headrace.core.text.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.guides.grammars import grammar_of
 from headrace.core.guides.structural_tags import SpecialTokens
 from headrace.core.hub import fetch_text_files

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.builders.quality.forward import Scorer
 from headrace.builders.weight_files import check_llm_files
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.errors import SetupError
 from headrace.core.requests import TokenRequest
 from headrace.runtime.engine.loading import load_engine

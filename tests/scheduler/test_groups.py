@@ -3,7 +3,7 @@ from random import Random
 import pytest
 from pydantic import ValidationError
 
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.scheduler.policy.groups import arrange
 from headrace.scheduler.policy.weights import Override
 

@@ -10,7 +10,7 @@ import aiohttp
 import grpc
 from aiohttp import web
 
-from headrace.core.config.schema import Checkpoint
+from headrace.core.config.models import Checkpoint
 from headrace.core.contracts.tensors import Tensor
 from headrace.core.hub import fetch_text_files
 from headrace.scheduler.upstreams.triton import wire

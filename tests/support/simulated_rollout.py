@@ -16,7 +16,7 @@ from headrace.control.rollouts.rollout import Rollout, Stage
 from headrace.control.rollouts.rounds import Rounds
 from headrace.control.rollouts.traffic import Traffic
 from headrace.core.config.hybrid import Probes
-from headrace.core.config.schema import Llm
+from headrace.core.config.models import Llm
 from headrace.scheduler.policy.signs import signs_in
 from headrace.scheduler.telemetry.reports import Tally, bucket_of
 

@@ -1,0 +1,221 @@
+"""The config's models: LLMs, embedders, rerankers and the classifier, and their checkpoints."""
+
+import itertools
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    model_validator,
+)
+
+from headrace.core.config.engines import EngineSettings, Gate
+from headrace.core.config.hybrid import Probes
+from headrace.core.config.pools import CHECKPOINT_KEYS, ContextTokens, Pool
+from headrace.core.config.sections import (
+    ModelName,
+    Name,
+    Objectives,
+    Section,
+    Share,
+    Text,
+    WrongKey,
+)
+from headrace.core.config.texts import TextSettings
+
+NO_SOURCE = "(none)"
+ONNX_FILE = "onnx/model.onnx"
+
+
+class Checkpoint(Section):
+    source: Text
+    revision: Text | None = None
+
+
+class Pooled(Checkpoint):
+    pools: Annotated[dict[Name, Pool], Field(min_length=1)] = {"local": Pool(replicas=1)}
+
+    @property
+    def is_openai(self) -> bool:
+        """Whether only OpenAI-compatible servers serve it, which need no tokenizer of ours."""
+        return all(pool.openai for pool in self.pools.values())
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """A reserve, or another checkpoint, gets no traffic unless it is given a weight."""
+        return {
+            name: float(not (pool.is_reserve or self.has_own_checkpoint(name)))
+            if pool.weight is None
+            else pool.weight
+            for name, pool in self.pools.items()
+        }
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(source=self.source, revision=self.revision)
+
+    def checkpoint_in(self, pool: str) -> Checkpoint:
+        """The model's `revision` is one of its own source, so another source does not take it."""
+        own = self.pools[pool]
+        source = own.source or self.source
+        revision = own.revision or (self.revision if source == self.source else None)
+        return Checkpoint(source=source, revision=revision)
+
+    def has_own_checkpoint(self, pool: str) -> bool:
+        return self.checkpoint_in(pool) != self.checkpoint
+
+    @model_validator(mode="after")
+    def _traffic_has_a_place(self) -> Self:
+        if not any(self.weights.values()):
+            problem = "none would get any traffic; give one a weight"
+            if any(map(self.has_own_checkpoint, self.pools)):
+                problem += ", or make its `source` and `revision` the model's"
+            raise WrongKey("pools", problem=problem)
+        for name, pool in self.pools.items():
+            unsaid = pool.is_outside and pool.weight is None and not pool.is_reserve
+            if unsaid and not all(each.is_outside for each in self.pools.values()):
+                problem = (
+                    "say how much of the clients' text may go to it, with `weight`, `spill` or "
+                    "`allow_rollout`; or, if it is your own, `outside: false`"
+                )
+                raise WrongKey("pools", name, problem=problem)
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _openai_pools_need_no_source(cls, given: Any) -> Any:
+        pools = given.get("pools") if isinstance(given, dict) else None
+        if isinstance(pools, dict) and pools:
+            kinds = (isinstance(each, dict) and "openai" in each for each in pools.values())
+            return {"source": NO_SOURCE} | given if all(kinds) else given
+        return given
+
+
+def _as_checkpoint(given: Any) -> Any:
+    return {"source": given} if isinstance(given, str) else given
+
+
+class Llm(Pooled, TextSettings):
+    adapters: dict[ModelName, Annotated[Checkpoint, BeforeValidator(_as_checkpoint)]] = {}
+    context_tokens: ContextTokens | None = None
+    slo: Objectives | None = None
+    engine: EngineSettings = EngineSettings()
+    gate: Gate = Gate()
+    probes: Probes | None = None
+
+    def in_pool(self, pool: str) -> Self:
+        """The model as this pool serves it. Its `pools` are those of the same checkpoint."""
+        own = self.pools[pool]
+        return self.of_checkpoint(self.checkpoint_in(pool)).model_copy(
+            update={
+                "engine": own.engine or self.engine,
+                "context_tokens": own.context_tokens or self.context_tokens,
+            }
+        )
+
+    def of_checkpoint(self, checkpoint: Checkpoint) -> Self:
+        """The model with that source and revision, and only the pools that serve them."""
+        pools = {
+            key: each for key, each in self.pools.items() if self.checkpoint_in(key) == checkpoint
+        }
+        return self.model_copy(update={**checkpoint.model_dump(), "pools": pools})
+
+    @property
+    def context_limit(self) -> int | None:
+        """The most that the config lets one sequence hold in any pool. The model may allow less."""
+        served = map(self.in_pool, self.pools)
+        limits = (n for llm in served for n in (llm.context_tokens, llm.engine.kv_cache_tokens))
+        return min(filter(None, limits), default=None)
+
+    @model_validator(mode="after")
+    def _text_settings_have_a_template_of_ours(self) -> Self:
+        for key, field in TextSettings.model_fields.items():
+            if self.is_openai and getattr(self, key) != field.default:
+                problem = "an OpenAI server reads the model's files itself; set this on the server"
+                raise WrongKey(key, problem=problem)
+        vendors = [name for name, pool in self.pools.items() if pool.is_vendor]
+        if self.template_variables and vendors:
+            problem = (
+                f"the pool {vendors[0]} is a vendor, whose template is its own; remove the "
+                "variables, or give the pool `outside: false` if it is your server"
+            )
+            raise WrongKey("template_variables", problem=problem)
+        return self
+
+    @model_validator(mode="after")
+    def _checkpoints_have_their_own_servers(self) -> Self:
+        """The gateway knows a replica as a member of one of each model's pools."""
+        for one, other in itertools.combinations(self.pools, 2):
+            shared = self.pools[one].servers & self.pools[other].servers
+            if shared and self.checkpoint_in(one) != self.checkpoint_in(other):
+                problem = (
+                    f"{min(shared)} is also in the pool {one}, which has another checkpoint; "
+                    "give each its own servers"
+                )
+                raise WrongKey("pools", other, problem=problem)
+        return self
+
+
+class OnnxModel(Checkpoint):
+    file: Text = ONNX_FILE
+
+
+class Encoder(OnnxModel):
+    pooling: Literal["mean", "first", "last", "max"] | None = None
+    """By default, as its files say."""
+
+    def identity(self, *, as_published: bool) -> str:
+        """A head that was trained on one encoder is noise on another. A folder may move."""
+        pooling = self.pooling or ("its own" if as_published else "mean")
+        return f"{self.source.rpartition('/')[2]} with {pooling} pooling"
+
+
+class EmbeddingModel(Encoder):
+    normalize: bool | None = None
+    truncate: bool = False
+
+
+class CrossEncoder(OnnxModel):
+    truncate: bool = True
+
+
+class _PooledEncoder(Pooled):
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_checkpoint(cls, given: Any) -> Any:
+        pools = given.get("pools") if isinstance(given, dict) else None
+        for name, pool in pools.items() if isinstance(pools, dict) else ():
+            for key in CHECKPOINT_KEYS:
+                if isinstance(pool, dict) and key in pool:
+                    problem = (
+                        "only an LLM's pool takes it, since two checkpoints' embeddings or scores "
+                        f"cannot be compared; add another {cls.__name__.lower()}"
+                    )
+                    raise WrongKey("pools", name, key, problem=problem)
+        return given
+
+    @model_validator(mode="after")
+    def _settings_reach_a_replica(self) -> Self:
+        if not any(pool.is_built for pool in self.pools.values()):
+            for key in sorted(self.model_fields_set & {"normalize", "truncate"}):
+                problem = "it is written into a repository, and none of the pools is built here"
+                raise WrongKey(key, problem=problem)
+        return self
+
+
+class Embedder(EmbeddingModel, _PooledEncoder):
+    pass
+
+
+class Reranker(CrossEncoder, _PooledEncoder):
+    pass
+
+
+class Classifier(Encoder):
+    source: Text = "Xenova/all-MiniLM-L6-v2"
+    head: Text | None = None
+    pool: Name | None = None
+    threshold: Share | None = None
+    default_intent: Text | None = None
+    timeout_ms: PositiveFloat = 2000

@@ -24,6 +24,7 @@ _SURE_CHARS = 12
 _TEXTS = ("Where is the nearest station?", "She go to school.", "Sum up this report for me.")
 _DOCUMENTS = ("The nearest station is on Mill Street.", *_TEXTS[1:])
 _STREAMED_TOKENS = 24
+_TRIED_ADAPTERS = 3
 _ROOM_TOKENS = 12
 _FILLER = " a"
 _NO_SUCH_ROUTE = (400, 501)
@@ -131,6 +132,19 @@ async def streams(exam: Exam) -> Finding:
     if len(text) < _STREAMED_TOKENS:
         return Finding("unknown", "its answer was too short to tell")
     return Finding("fail", "the whole answer came in one piece")
+
+
+async def adapters(exam: Exam) -> Finding:
+    """A few are enough, and asking for all would have a server load them all."""
+    tried = exam.target.adapters[:_TRIED_ADAPTERS]
+    for name in tried:
+        try:
+            await exam.ask(COUNTING, _SURE_TOKENS, model=name)
+        except Unanswered as error:
+            if not (error.is_fault or error.is_refusal):
+                raise
+            return Finding("fail", f"for the adapter {name}: {error}")
+    return Finding("ok", f"{', '.join(tried)} answered")
 
 
 async def context(exam: Exam) -> Finding:

@@ -21,6 +21,8 @@ _ADVICE = {
     "engine passes cancellation on.",
     "temperature": "The engine decodes greedily. If it was built for lookahead, Medusa or EAGLE, "
     "state its decoding_mode in config.pbtxt, so that sampling is refused.",
+    "adapters": "The replica lists the adapter and cannot serve it. Read its log, and the "
+    "gateway's.",
     "context": "The engine's context is shorter than the gateway's. Set the model's "
     "context_tokens to the engine's max_seq_len.",
     "peers": "Compare its weights, tokenizer and chat template with its peers', and reload them.",

@@ -31,6 +31,7 @@ _CHECKS: dict[str, Callable[[Exam], Awaitable[Finding]]] = {
     "streams": answers.streams,
     "load": gauges.load_and_cancel,
     **sampling.CHECKS,
+    "adapters": answers.adapters,
     "context": answers.context,
 }
 _STREAMING = ("streams", "load")
@@ -106,7 +107,7 @@ def _due(exam: Exam, options: Options) -> tuple[str, ...]:
     if target.role != "llm":
         return ("answers", "peers", "load")
     usual = (each for each in _OF_AN_LLM if each != "bad_words" or target.takes_bad_words)
-    return (*usual, "context")
+    return (*usual, *(["adapters"] if target.adapters else []), "context")
 
 
 async def _check_replica(exams: list[Exam], turns: asyncio.Semaphore, options: Options) -> None:

@@ -23,6 +23,13 @@ _MANY = 4  # first tokens, where two would be right and rounding may add a third
 _TOKENS = 24
 _ENOUGH_CHARS = 48
 _MORE_TOKENS = 6
+_SCHEMA = {
+    "type": "object",
+    "properties": {"fruit": {"type": "string", "enum": ["quince"]}},
+    "required": ["fruit"],
+    "additionalProperties": False,
+}
+_ONLY_VALID = '{"fruit":"quince"}'
 
 
 async def temperature(exam: Exam) -> Finding:
@@ -127,6 +134,26 @@ async def lengthens(exam: Exam, name: str) -> Finding:
     return Finding("fail", f"it stopped after {longer.tokens} tokens, where {wanted} were due")
 
 
+async def response_format(exam: Exam) -> Finding:
+    """Nothing but the schema tells the model of the one answer that fits."""
+    if not exam.passed("chat"):
+        return Finding("unknown", "it gave no chat answer, so it was sent no schema")
+    body = {
+        "model": exam.target.model,
+        "messages": [{"role": "user", "content": _BRIEF_PROMPTS[0]}],
+        "max_tokens": _TOKENS,
+        "temperature": 0,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}},
+    }
+    choice = (await exam.client.post(exam.target, CHAT, body))["choices"][0]
+    text = choice["message"].get("content") or ""
+    if (compact := "".join(text.split())) == _ONLY_VALID:
+        return Finding("ok")
+    if choice.get("finish_reason") == "length" and _ONLY_VALID.startswith(compact):
+        return Finding("unknown", "it spent its tokens on reasoning or on blanks")
+    return Finding("fail", f"it said {shown(text)}, where the schema allows only {_ONLY_VALID}")
+
+
 async def _first_tokens(exam: Exam, **settings: Any) -> set[str]:
     return {(await exam.ask(_OPEN_PROMPTS[0], 1, **settings)).text for _ in range(_DRAWS)}
 
@@ -151,5 +178,6 @@ CHECKS: dict[str, Callable[[Exam], Awaitable[Finding]]] = {
     "bad_words": bad_words,
     "min_tokens": partial(lengthens, name="min_tokens"),
     "ignore_eos": partial(lengthens, name="ignore_eos"),
+    "response_format": response_format,
 }
 """In order: those that narrow the choice need to know how wide `temperature` found it."""

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from headrace.core.addresses import OpenAiAddress
@@ -10,7 +10,7 @@ from headrace.core.names import CLASSIFIER
 from headrace.scheduler.fleet.replica import HostedModel
 from headrace.scheduler.fleet.scrape import scrape_once
 from headrace.scheduler.pipeline.serve import Pipeline
-from headrace.scheduler.policy.needs import INSIDE
+from headrace.scheduler.policy import needs
 
 Role = Literal["llm", "embedder", "reranker", "classifier", "other"]
 
@@ -35,6 +35,8 @@ class Target:
     streams: bool = False
     takes_bad_words: bool = False
     context_tokens: int | None = None
+    adapters: list[str] = field(default_factory=list)
+    """Those of the config that it holds."""
 
 
 @dataclass(slots=True)
@@ -108,11 +110,15 @@ def _targets(pipeline: Pipeline) -> Iterator[Target]:
             yield Target(name, "", problem=replica.problem or "it holds no model")
     for model in sorted(pipeline.config.pooled.keys() - {model for _, model in listed}):
         yield Target("", model, problem="it has no replica")
+    for adapter, model in pipeline.config.adapter_bases.items():
+        if directory.hosts.get(model) and not pipeline.catalog.is_ready(adapter):
+            yield Target("", adapter, problem=f"no replica of {model} holds this adapter")
 
 
 def _described(pipeline: Pipeline, name: str, host: HostedModel) -> Target:
     origin, catalog = host.origins.get(name), pipeline.catalog
     codec = pipeline.fleet.directory.texts.reading(name, host).codec
+    adapters = [each for each, base in pipeline.config.adapter_bases.items() if base == name]
     versions = "" if host.speaks_openai else "version " + ", ".join(sorted(host.versions))
     return Target(
         host.replica.spec.name,
@@ -127,6 +133,7 @@ def _described(pipeline: Pipeline, name: str, host: HostedModel) -> Target:
         streams=(host.engine or host).streams,
         takes_bad_words=host.is_llm and catalog.takes_text(name),
         context_tokens=codec.context_tokens if codec and not host.speaks_openai else None,
+        adapters=[each for each in adapters if host.load.offers >= needs.adapter(each)],
     )
 
 
@@ -149,7 +156,7 @@ def _kind(host: HostedModel) -> str:
 def _may_charge(pipeline: Pipeline, name: str, host: HostedModel) -> bool:
     """Where the config does not say whose a server is, only software that we know is our own."""
     address = host.replica.spec.address
-    if not isinstance(address, OpenAiAddress) or host.load.offers >= INSIDE:
+    if not isinstance(address, OpenAiAddress) or host.load.offers >= needs.INSIDE:
         return False
     model = pipeline.config.pooled.get(name)
     pool = model.pools.get(host.pool_of(name) or "") if model else None

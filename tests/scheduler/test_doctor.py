@@ -36,6 +36,7 @@ SETTINGS = (
     "min_tokens",
     "ignore_eos",
     "max_tokens",
+    "response_format",
 )
 HI = {"model": "chat", "prompt": "Hi", "max_tokens": 1}
 SILENCE = object()
@@ -449,6 +450,9 @@ async def test_chat_is_checked_and_compared_and_advice_follows_the_cause(rig, st
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 2}
         return web.json_response({"choices": [choice], "usage": usage})
 
+    def says_paris(body):
+        return says("Paris", 9) if "messages" in body and "response_format" not in body else None
+
     cases = [
         (on("messages", says, "", 9), "chat", "chat template"),
         (on("messages", error, 500), "chat", "replica's own error"),
@@ -458,7 +462,7 @@ async def test_chat_is_checked_and_compared_and_advice_follows_the_cause(rig, st
         (on("model", error, 401), "answers", "the pool's key"),
     ]
     faulty = [await start("no metrics", instead=each[0]) for each in cases]
-    sound = [await start("no metrics", instead=on("messages", says, "Paris", 9)) for _ in "ab"]
+    sound = [await start("no metrics", instead=says_paris) for _ in "ab"]
     crashing = await start("no metrics", instead=on("seed", error, 500))
     base = await start(instead=on("messages", error, 400))
     models = chat(own=faulty + sound, crashing=[crashing], base=[base])
@@ -473,3 +477,27 @@ async def test_chat_is_checked_and_compared_and_advice_follows_the_cause(rig, st
     assert [set(advised[named(each)]) for each in sound] == [{"load"}, {"load"}]
     assert "replica's own error" in advised[named(crashing, "crashing")]["seed"]
     assert (advised[named(base, "base")], data["incomplete"]) == ({}, [])
+
+
+@pytest.mark.parametrize("said", [{"content": None, "reasoning": "Hm"}, {"content": '{\n  "fr'}])
+async def test_schema_that_a_short_answer_did_not_reach_is_no_failure(rig, start, said):
+    reply = {"choices": [{"message": said, "finish_reason": "length"}]}
+    server = await start(instead=on("response_format", web.json_response, reply))
+    (findings,) = (await examine(await rig.configured(models=chat(own=[server])))).values()
+    assert findings["response_format"].verdict == "unknown"
+
+
+async def test_adapters_are_asked_where_they_are_held_and_one_that_none_holds_fails(rig, start):
+    broken = await start(
+        adapters=["sql"], instead=lambda body: error(500) if body["model"] == "sql" else None
+    )
+    sound, bare = await start(adapters=["sql", "not ours"]), await start()
+    models = chat(own=[sound, broken, bare])
+    models["chat"]["adapters"] = {"sql": "acme/sql", "poems": "acme/poems"}
+    found = await examine(await rig.configured(models=models))
+
+    assert found["chat", named(sound)]["adapters"].verdict == "ok"
+    assert {body["model"] for body in sound.bodies} == {"chat", "sql"}
+    assert having("fail", found["chat", named(broken)]) == {"adapters"}
+    assert "adapters" not in found["chat", named(bare)]
+    assert found["poems", ""]["serving"].detail == "no replica of chat holds this adapter"

@@ -18,13 +18,14 @@ _WORDS = [f" {a}{b}{c}" for a, b, c in itertools.product("bdfgklmn", "aeiou", "p
 class SamplingServer:
     """`faults` holds the settings that it ignores, and the names of its other faults."""
 
-    def __init__(self, *faults, refuses=(), weights="sound", owner="vllm"):
+    def __init__(self, *faults, refuses=(), weights="sound", owner="vllm", adapters=()):
         self.faults = set(faults)
         self.refuses = refuses
         self.bodies = []
         self.active = self.most_active = self.steps = 0
         self._weights = weights
         self._owner = owner
+        self._names = ["chat", *adapters]
         self._source = random.Random(0)
 
     @property
@@ -46,7 +47,8 @@ class SamplingServer:
         await self._runner.cleanup()
 
     async def _models(self, _):
-        return web.json_response({"data": [{"id": "chat", "owned_by": self._owner}]})
+        listed = [{"id": name, "owned_by": self._owner} for name in self._names]
+        return web.json_response({"data": listed})
 
     async def _metrics(self, _):
         if "no metrics" in self.faults:
@@ -79,6 +81,9 @@ class SamplingServer:
     async def _whole(self, _, body):
         words = list(self._words(body))
         text, reason = "".join(words), "length" if len(words) == _limit(body) else "stop"
+        if "response_format" in body:
+            properties = body["response_format"]["json_schema"]["schema"]["properties"]
+            text, reason = json.dumps({key: x["enum"][0] for key, x in properties.items()}), "stop"
         for stop in body.get("stop", ()):
             text = text.partition(stop)[0]
         said = {"message": {"content": text}} if "messages" in body else {"text": text}

@@ -18,7 +18,7 @@ MAX_PROBE_CHARS = 8000
 _SHIPPED = Path(str(resources.files("headrace.control.plane") / "probes.csv"))
 
 
-def read_probes(settings: Probes, intent: Intent | None = None) -> ProbeSet:
+def read_probes(settings: Probes, intent: Intent | None = None, adapter: str = "") -> ProbeSet:
     path = Path(settings.prompts or _SHIPPED)
     examples = read_examples(path)
     found = examples.references
@@ -32,6 +32,9 @@ def read_probes(settings: Probes, intent: Intent | None = None) -> ProbeSet:
     asked_as = repr(
         (settings.max_tokens, intent and (intent.prompt, intent.template, intent.shots))
     )
+    if intent and (adapter or intent.json_schema is not None or intent.reasoning is not None):
+        # Left out otherwise, so that the baselines stored by 0.1.0 still hold.
+        asked_as += repr((adapter, intent.json_schema, intent.reasoning))
     return ProbeSet(
         tuple(Probe(prompt, tuple(given), asked_as) for prompt, given in found.items()),
         examples.summary
@@ -47,7 +50,9 @@ def probe_sets(config: Config) -> dict[str, ProbeSet]:
         settings = llm.probes or Probes()
         if settings.scorer and not Path(settings.scorer).is_file():
             raise ConfigError(f"models.{name}.probes.scorer: there is no file {settings.scorer}")
-        sets[name] = read_probes(settings, config.intents.get(settings.intent or ""))
+        intent = config.intents.get(settings.intent or "")
+        adapter = intent.model if intent and intent.model != name else ""
+        sets[name] = read_probes(settings, intent, adapter)
     if encoders := [*config.embedders, *config.rerankers]:
         texts = tuple(map(Probe, read_texts(OWN_TEXTS)))
         sets |= dict.fromkeys(encoders, ProbeSet(texts, f"{len(texts)} general texts"))

@@ -212,7 +212,8 @@ class Config(Section):
                 problem = f"no LLM is named {intent.model!r}; {suggest(intent.model, llms)}"
                 raise WrongKey("intents", name, "model", problem=problem)
         for name, llm in self.models.items():
-            own = [key for key, intent in self.intents.items() if intent.model == name]
+            names = {name, *llm.adapters}
+            own = [key for key, intent in self.intents.items() if intent.model in names]
             if llm.probes and (asked := llm.probes.intent) and asked not in own:
                 problem = f"this model has no intent named {asked!r}; {suggest(asked, own)}"
                 raise WrongKey("models", name, "probes", "intent", problem=problem)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from headrace.core.contracts.encoders import EMBEDDING
 from headrace.core.contracts.rerankers import RerankRequest
 from headrace.core.errors import RequestError
-from headrace.core.intents import Route
 from headrace.core.requests import Message, TextRequest
 from headrace.scheduler.pipeline.caller import Caller
 from headrace.scheduler.pipeline.operations.encoding import EncodeOperation
@@ -47,8 +46,11 @@ async def ask_round(pipeline: Pipeline, asked: Round) -> Answers:
 
 
 async def _ask_for_text(pipeline: Pipeline, caller: Caller, asked: Round, prompt: str) -> str:
-    route = Route(asked.model, asked.intent, pipeline.config.intents.get(asked.intent or ""))
-    codec = pipeline.catalog.codec(asked.model)
+    catalog = pipeline.catalog
+    route = catalog.route_model(asked.model)
+    if asked.intent in pipeline.config.intents:
+        route = catalog.route_intent(asked.intent)
+    codec = catalog.codec(asked.model)
     chats = codec is None or codec.chat is not None
     messages = (Message(role="user", content=prompt),) if chats else ()
     request = TextRequest(prompt, asked.max_tokens, messages=messages)

@@ -14,13 +14,14 @@ from headrace.control.config_file import load_config
 from headrace.control.costs.ledger import Ledger
 from headrace.control.plane.controller import Controller
 from headrace.control.plane.keeper import Keeper
-from headrace.control.plane.probe_sets import read_probes
+from headrace.control.plane.probe_sets import probe_sets, read_probes
 from headrace.control.plane.repair import BeyondRepair
 from headrace.control.plane.scorer import OwnScorer
 from headrace.control.plane.state import State
 from headrace.control.rollouts.probes import Probe
 from headrace.control.rollouts.rollout import Rollout, Stage
 from headrace.core.config.hybrid import Probes
+from headrace.core.config.schema import Config
 from headrace.core.errors import ConfigError, SetupError
 from headrace.core.tasks import Tasks
 from headrace.scheduler.telemetry import steady_clock
@@ -272,3 +273,14 @@ async def test_own_scorer_gives_no_score_where_it_fails(tmp_path, caplog):
     path.write_text("def grade(): ...")
     with pytest.raises(ConfigError, match="must define score"):
         OwnScorer(str(path))
+
+
+def test_probes_take_new_baselines_when_their_intent_asks_otherwise():
+    def key(**intent):
+        llm = {"source": "a", "adapters": {"sql": "b"}, "probes": {"intent": "ask"}}
+        given = {"models": {"m": llm}, "intents": {"ask": {"model": "m"} | intent}}
+        return probe_sets(Config.model_validate_json(json.dumps(given)))["m"].probes[0].key
+
+    changes = [{}, {"model": "sql"}, {"reasoning": False}, {"json_schema": {"type": "object"}}]
+    assert len({key(**each) for each in changes}) == len(changes)
+    assert key(priority="background") == key()

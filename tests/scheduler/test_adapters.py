@@ -11,6 +11,8 @@ from headrace.core.adapters.held import HeldAdapter, write_listing
 from headrace.core.config.schema import Config
 from headrace.core.contracts import tokens
 from headrace.core.requests import TokenRequest
+from headrace.scheduler.telemetry.probes import ask_round
+from headrace.scheduler.telemetry.reports import Round
 from support.client import bearer, fetch, tensor_request, text_request, token_request
 from support.fake_triton import CountingLlm, Failure
 from support.models import SMALL
@@ -90,6 +92,16 @@ async def test_adapter_is_counted_by_its_name_at_its_models_price(rig):
         assert await gateway.metric("headrace_tokens_total", model=name, kind="output") == count
         assert await gateway.metric("headrace_requests_total", model=name) == 1
     assert {row.model: row.usd for row in gateway.ledger()} == {"small:sql": 3, "small": 5}
+
+
+async def test_probes_are_asked_of_the_adapter_that_their_intent_names(rig):
+    replica = await rig.replica(holding(sql="1"))
+    probed = models(a=pool(replica))
+    probed["small"]["probes"] = {"intent": "query"}
+    gateway = await rig.configured(models=probed, intents={"query": {"model": "sql"}})
+    asked = Round(id="", model="small", intent="query", pools=["a"], prompts=["a"], max_tokens=2)
+    assert all((await ask_round(gateway.process.pipeline, asked))["a"])
+    assert adapters_asked(replica) == {"sql"}
 
 
 async def test_adapter_has_its_own_prefixes(rig):

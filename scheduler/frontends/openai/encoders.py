@@ -87,9 +87,8 @@ class _Posted:
         catalog, name = self._pipeline.catalog, self._name
         reranks = self._request.path == RERANK
         if not catalog.encodes(name):
-            raise InvalidRequest(
-                f"{quote(name)} is not {'a reranker' if reranks else 'an embedder'}"
-            )
+            kind, section = ("a reranker", "rerankers") if reranks else ("an embedder", "embedders")
+            raise InvalidRequest(f"{quote(name)} is not {kind} under `{section}` in the config")
         if reranks and name not in catalog.rerankers:
             raise InvalidRequest(f"{quote(name)} is not a reranker; send it to /v1/embeddings")
         if not reranks and name in catalog.rerankers:

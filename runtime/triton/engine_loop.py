@@ -14,6 +14,7 @@ import queue
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 from headrace.core.contracts import tokens as contract
 from headrace.core.errors import Code, RequestError
@@ -28,7 +29,9 @@ from headrace.runtime.triton.responder import Responder
 # round trip to the server's process.
 _CHECK_PERIOD_S = 0.1
 _CHECKED_AT_ONCE = 64
-_FLUSH_S = 0.005
+_TURNS_AT_ONCE = 32
+_SENDERS = 4
+_FEWEST_SHARED = 3
 
 
 class EngineModel:
@@ -57,7 +60,8 @@ class EngineLoop:
         self._max_queue_size = max_queue_size
         self._arrivals: queue.Queue[Responder | None] = queue.Queue(max_queue_size)
         self._answers: dict[Sequence, Responder] = {}
-        self._unflushed: dict[Sequence, None] = {}
+        self._in_line: dict[Responder, None] = {}
+        self._senders = ThreadPoolExecutor(_SENDERS, "sender")
         self._checked_s = -math.inf
         self._thread = threading.Thread(target=self._run_or_exit, name="engine", daemon=True)
         self._thread.start()
@@ -68,6 +72,7 @@ class EngineLoop:
     def stop(self) -> None:
         self._arrivals.put(None)
         self._thread.join()
+        self._senders.shutdown()
         self._gauges.close()
 
     def _run_or_exit(self) -> None:
@@ -84,7 +89,6 @@ class EngineLoop:
             if time.monotonic() - self._checked_s >= _CHECK_PERIOD_S:
                 self._check()
             self._step()
-            self._flush()
             if not self._engine.busy:
                 self._check()
         self._fail_all(RequestError(Code.UNAVAILABLE, "the model is unloading"))
@@ -107,6 +111,7 @@ class EngineLoop:
             for sequence, running in list(self._answers.items()):
                 if answer.id and running.id == answer.id:
                     self._remove(sequence).add([], finished=True)
+                    running.flush()
             answer.end()
         elif self._engine.stats().waiting >= self._max_queue_size:
             message = f"the maximum queue size of {self._max_queue_size} has been reached"
@@ -115,24 +120,28 @@ class EngineLoop:
             self._answers[self._engine.add(contract.read_request(inputs))] = answer
 
     def _step(self) -> None:
+        due: dict[Responder, None] = {}
         for each in self._engine.step():
-            if each.error:
-                self._answers[each.sequence].fail(each.error)
-            else:
-                self._answers[each.sequence].add(each.tokens, each.scores, finished=each.finished)
+            answer = self._answers[each.sequence]
             if each.finished:
                 del self._answers[each.sequence]
-                self._unflushed.pop(each.sequence, None)
-            else:
-                self._unflushed[each.sequence] = None
+                self._in_line.pop(answer, None)
+            if each.error:
+                answer.fail(each.error)
+                continue
+            answer.add(each.tokens, each.scores, finished=each.finished)
+            (due if answer.is_urgent else self._in_line)[answer] = None
+        for answer in list(itertools.islice(self._in_line, _TURNS_AT_ONCE)):
+            del self._in_line[answer]
+            due[answer] = None
+        self._send(list(due))
 
-    def _flush(self) -> None:
-        until_s = time.monotonic() + _FLUSH_S
-        for sequence in list(self._unflushed):
-            del self._unflushed[sequence]
-            self._answers[sequence].flush()
-            if time.monotonic() > until_s:
-                return
+    def _send(self, due: list[Responder]) -> None:
+        """Threads overlap the round trips. All have ended when this returns."""
+        if len(due) < _FEWEST_SHARED:
+            _flush(due)
+        else:
+            list(self._senders.map(_flush, (due[at::_SENDERS] for at in range(_SENDERS))))
 
     def _check(self) -> None:
         for sequence in list(itertools.islice(self._answers, _CHECKED_AT_ONCE)):
@@ -149,5 +158,11 @@ class EngineLoop:
 
     def _remove(self, sequence: Sequence) -> Responder:
         self._engine.cancel(sequence)
-        self._unflushed.pop(sequence, None)
-        return self._answers.pop(sequence)
+        answer = self._answers.pop(sequence)
+        self._in_line.pop(answer, None)
+        return answer
+
+
+def _flush(answers: list[Responder]) -> None:
+    for answer in answers:
+        answer.flush()

@@ -12,7 +12,7 @@ _MAX_PROMPT_TOKENS = 1 << 20
 
 
 class Responder:
-    """Ends with exactly one final response, from `add`, `end` or `fail`."""
+    """Ends with exactly one final response, from `flush`, `end` or `fail`."""
 
     def __init__(self, request: backend.Request) -> None:
         self.id: str = request.request_id()
@@ -21,6 +21,7 @@ class Responder:
         self._request = request
         self._unsent: list[int] = []
         self._has_begun = False
+        self._is_finished = False
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: logprobs.Table | None = None
         self._total_logprob = 0.0
@@ -46,18 +47,21 @@ class Responder:
         return bool(self._sender.is_cancelled())
 
     def add(self, tokens: list[int], scores: Scores | None = None, *, finished: bool) -> None:
-        """The first and last tokens are sent at once. A stream's others wait for `flush`."""
         self._unsent += tokens
         if scores:
             self._logprobs += scores.answer
             self._prompt_logprobs = self._prompt_logprobs or scores.prompt
-        if finished:
-            self._send(backend.FINAL)
-        elif not self._has_begun:
-            self.flush()
+        self._is_finished = finished
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether it holds an answer's first or last tokens."""
+        return self._is_finished or not self._has_begun
 
     def flush(self) -> None:
-        if self._unsent and self._flag("streaming"):
+        if self._is_finished:
+            self._send(backend.FINAL)
+        elif self._unsent and self._flag("streaming"):
             self._send(0)
 
     def end(self) -> None:

@@ -15,7 +15,7 @@ from headrace.scheduler.upstreams.triton import wire
 from headrace.scheduler.upstreams.triton.client import TritonClient
 from support.real_triton import real_triton
 
-# It repeats the prompt, a token at a time and all in one step, and ends in the next.
+# It repeats the prompt: one token, then all the rest in one step, and it ends in the next.
 MODEL = """
 from headrace.core.errors import Code, RequestError
 from headrace.runtime.engine.interface import EngineStats, Progress
@@ -23,21 +23,22 @@ from headrace.runtime.engine.sequence import Sequence
 from headrace.runtime.triton.engine_loop import EngineModel
 
 class Engine:
-    new, begun = [], []
-    busy = property(lambda self: bool(self.new or self.begun))
+    steps = {}
+    busy = property(lambda self: bool(self.steps))
 
     def add(self, request):
-        self.new.append(Sequence(request))
-        return self.new[-1]
+        sequence = Sequence(request)
+        first, *rest = (Progress(sequence, [token], False) for token in request.prompt)
+        if request.prompt[-1] == 13:
+            failure = Progress(sequence, [], True, RequestError(Code.INTERNAL, "unlucky"))
+            self.steps[sequence] = [[first], [*rest, failure]]
+        else:
+            self.steps[sequence] = [[first], rest, [Progress(sequence, [], True)]]
+        return sequence
 
     def step(self):
-        made = [Progress(each, [], True) for each in self.begun]
-        self.begun, self.new = self.new, []
-        for each in list(self.begun):
-            made += [Progress(each, [token], False) for token in each.tokens]
-            if each.tokens[-1] == 13:
-                made.append(Progress(each, [], True, RequestError(Code.INTERNAL, "unlucky")))
-                self.begun.remove(each)
+        made = [each for steps in self.steps.values() for each in steps.pop(0)]
+        self.steps = {sequence: steps for sequence, steps in self.steps.items() if steps}
         return made
 
     def stats(self):

@@ -17,7 +17,7 @@ from headrace.core.text.tokenizer import Tokenizer
 from headrace.core.text.tool_prompts import ToolPrompts
 from headrace.core.text.turns import Turn, TurnRules
 
-_END_OF_FINAL = "5c1e7a90d3b24f68"  # any text that a template leaves as it is
+_END_OF_FINAL = "5817790364204968"  # any text that a template leaves as it is
 
 
 class Thought(enum.Enum):
@@ -44,7 +44,9 @@ class ChatTemplate:
         self, sources: Mapping[str, str], tokenizer: Tokenizer, spellings: Spellings
     ) -> None:
         settings = tokenizer.settings
-        self._constants = {**settings.named, "additional_special_tokens": settings.unnamed}
+        named = {name: spellings.tagged(text) for name, text in settings.named.items()}
+        unnamed = list(map(spellings.tagged, settings.unnamed))
+        self._constants = {**named, "additional_special_tokens": unnamed}
         self._sources = sources
         self._spellings = spellings
         self._template = Template(sources[DEFAULT], self._constants, spellings)

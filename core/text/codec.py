@@ -24,6 +24,7 @@ from headrace.core.text.tokenizer import Tokenizer
 _UNSTATED_LENGTH = 10**9  # transformers saves a huge model_max_length to mean "unknown"
 _PIECE_CHARS = 1 << 16
 _TOKENS_OF_A_CUT = 64  # at most, that a text gains by being cut in two
+_BYTES_OF_A_CHAR = 4  # at most, and each may be a token
 _PADDING_IDS = 1024  # a model may have more rows than its tokenizer has tokens
 
 
@@ -36,6 +37,7 @@ class TextCodec:
         if settings.stated.get("split_special_tokens"):
             raise SetupError(f"{folder} has split_special_tokens, which is not supported")
         sources = template_sources(folder, settings.stated)
+        _refuse_missing_specials(folder, tokenizer, "".join(sources.values()))
 
         self.spellings = Spellings(tokenizer)
         self.chat = ChatTemplate(sources, tokenizer, self.spellings) if DEFAULT in sources else None
@@ -161,7 +163,7 @@ class TextCodec:
         chars = sum(map(len, texts))
         if chars > self.context_tokens * self.tokenizer.longest_token_chars:
             raise self._too_long(f"{chars} characters")
-        if chars > _PIECE_CHARS:
+        if chars > _PIECE_CHARS and chars * _BYTES_OF_A_CHAR > self.context_tokens:
             whole, count = "".join(texts), 0
             for start in range(0, chars, _PIECE_CHARS):
                 piece = whole[start : start + _PIECE_CHARS]
@@ -183,6 +185,19 @@ class TextCodec:
             f"the prompt is too long: it has {size}, and the model's context holds "
             f"{self.context_tokens} tokens, answer included"
         )
+
+
+def _refuse_missing_specials(folder: Path, tokenizer: Tokenizer, templates: str) -> None:
+    """transformers would give such a token an id that the model cannot read."""
+    settings = tokenizer.settings
+    used = [text for name, text in settings.named.items() if name in templates]
+    used += itertools.chain(*settings.frame or ())
+    for text in settings.specials:
+        if tokenizer.token_id(text) is None and (text in used or text in templates):
+            raise SetupError(
+                f"{folder} uses the special token {text!r}, which neither tokenizer.json nor the "
+                "model has; add it to both, or take it out of the template and the settings"
+            )
 
 
 def _frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

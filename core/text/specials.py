@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -11,6 +11,7 @@ from headrace.core.text.tokenizer import Tokenizer
 _SEARCHED_CHARS = 1024
 _PIECES_AT_ONCE = 256
 _FIRST_SURROGATE = 0xD800
+_PLACEHOLDER = re.compile("[%{]")
 
 
 class Spellings:
@@ -18,11 +19,15 @@ class Spellings:
 
     A spelling such as <|im_end|> in a client's text gets a secret mark after its first character.
     The rendered text is cut at the marks and tokenized in pieces, so no piece spells the token.
+
+    A template could still put a spelling together, by cutting and joining a client's text. So those
+    that are the template's own get another secret, a tag, in the same place. Whatever is spelled
+    once it has been rendered is therefore not its own, and is marked before the tags come off.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._mark = secrets.token_hex(16)
+        self._mark, self._tag = _secret(), _secret()
         openings = (
             f"{re.escape(first)}(?=({_any_of([each[1:] for each in group])}))"
             for first, group in groupby(sorted(tokenizer.special_tokens), lambda each: each[0])
@@ -52,12 +57,15 @@ class Spellings:
             for each in messages
         ]
 
-    def replaced(self, text: str, old: str, new: str, count: int = -1) -> str:
-        """`str.replace`, for a template. What it deletes must not join two halves of a spelling."""
-        result = text.replace(old, new, count)
-        if not new and self._count_in(result) > self._count_in(text):
-            return text.replace(old, self._mark, count)
-        return result
+    def tagged(self, own: str, *, may_go_on: bool = False) -> str:
+        """With `may_go_on`, also a spelling that is to be finished, as in <| or <|%s|>."""
+        places = {match.end() for match in self._matches(own)}
+        places.update(self._unfinished_in(own) if may_go_on else ())
+        return _put_in(own, self._tag, sorted(places))
+
+    def untagged(self, rendered: str) -> str:
+        """Only what was tagged is left as a special token."""
+        return self._marked_text(rendered).replace(self._tag, "")
 
     def encode(self, marked: str) -> list[int]:
         first, *rest = marked.split(self._mark)
@@ -74,16 +82,22 @@ class Spellings:
         return marked.replace(self._mark, "\N{ZERO WIDTH SPACE}")
 
     def unmarked(self, marked: str) -> str:
-        return marked.replace(self._mark, "")
+        return marked.replace(self._mark, "").replace(self._tag, "")
 
-    def _count_in(self, text: str) -> int:
-        return sum(1 for _ in self._matches(text))
+    def _unfinished_in(self, text: str) -> Iterator[int]:
+        """The place after the first character of each beginning of a spelling that lacks an end."""
+        spellings, longest = self._tokenizer.special_tokens, self._tokenizer.longest_token_chars
+        firsts = {each[0] for each in spellings}
+        for end in (*(match.start() for match in _PLACEHOLDER.finditer(text)), len(text)):
+            for start in range(max(0, end - longest), end):
+                begun = text[start:end]
+                if begun[0] in firsts and any(each.startswith(begun) for each in spellings):
+                    yield start + 1
 
     def _marked_text(self, text: str) -> str:
         if len(text) <= _SEARCHED_CHARS and not self._opening.search(text):
             return text
-        cuts = [0, *(match.end() for match in self._matches(text)), len(text)]
-        return self._mark.join(text[start:end] for start, end in pairwise(cuts))
+        return _put_in(text, self._mark, (match.end() for match in self._matches(text)))
 
     def _matches(self, text: str) -> Iterator[re.Match[str]]:
         """In windows, since a search keeps every other thread waiting until it ends."""
@@ -119,6 +133,15 @@ class StandIns:
     def with_markers(self, text: str) -> str:
         """Markers are spelled out, and the other stand-ins removed."""
         return text.translate(self._markers)
+
+
+def _secret() -> str:
+    """Of digits, which a template that changes the case of a text leaves as they are."""
+    return str(10**31 + secrets.randbelow(9 * 10**31))
+
+
+def _put_in(text: str, secret: str, places: Iterable[int]) -> str:
+    return secret.join(text[start:end] for start, end in pairwise([0, *places, len(text)]))
 
 
 def _any_of(words: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """Finding and running a model's Jinja templates. They come with a model, so they are sandboxed."""
 
-import functools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.parser
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headrace.core.checkpoint import read_settings
@@ -24,19 +24,23 @@ _MESSAGE_CHARS = 300
 class Template:
     def __init__(self, source: str, constants: Mapping[str, Any], spellings: Spellings) -> None:
         self.source = source
+        self._spellings = spellings
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **constants}
+        environment = _environment()
         try:
-            self._template = _environment(spellings).from_string(source, globals=given)
+            _tag_own_texts(tree := environment.parse(source), spellings)
+            self._template = environment.from_string(tree, globals=given)
         except jinja2.TemplateError as error:
             raise SetupError(f"the model's chat template is not valid Jinja: {error}") from None
         # Jinja copies its chain of globals for each render, which takes longer than most templates.
         self._template.globals = dict(self._template.globals)
 
     def render(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
+        """A spelling in a constant or a message is a special token only if it has been tagged."""
         try:
-            return self._template.render(variables, messages=messages)
+            return self._spellings.untagged(self._template.render(variables, messages=messages))
         except jinja2.TemplateError as error:
-            problem = str(error)[:_MESSAGE_CHARS]
+            problem = self._spellings.unmarked(str(error))[:_MESSAGE_CHARS]
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             problem = f"it raised {type(error).__name__} on these messages, tools or variables"
         raise InvalidRequest(f"the model's chat template failed: {problem}")
@@ -79,32 +83,38 @@ class _GenerationTag(jinja2.ext.Extension):
 
     tags = {"generation"}
 
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
+        return nodes.Scope(body, lineno=line)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """It replaces text through `Spellings`, whether a template uses the method or the filter."""
-
-    def __init__(self, spellings: Spellings) -> None:
-        extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        self._spellings = spellings
-        self.filters["replace"] = self._replace
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if attribute == "replace" and isinstance(obj, str):
-            return functools.partial(self._spellings.replaced, obj)
-        return super().getattr(obj, attribute)
-
-    def _replace(self, text: Any, old: Any, new: Any, count: int | None = None) -> str:
-        count = -1 if count is None else count
-        return self._spellings.replaced(str(text), str(old), str(new), count)
+def _tag_own_texts(node: nodes.Node, spellings: Spellings, *, is_sought: bool = False) -> None:
+    """A text that is only looked for, such as the < of `'<' in content`, begins no spelling."""
+    if isinstance(node, nodes.TemplateData):
+        node.data = spellings.tagged(node.data, may_go_on=True)
+    elif isinstance(node, nodes.Const) and isinstance(node.value, str):
+        node.value = spellings.tagged(node.value, may_go_on=not is_sought)
+    sought: Sequence[nodes.Node] = ()
+    if isinstance(node, nodes.Compare | nodes.Operand) or (is_sought and _is_a_list(node)):
+        sought = list(node.iter_child_nodes())
+    elif isinstance(node, nodes.Filter | nodes.Test) or _calls_a_method(node):
+        sought = node.args  # type: ignore[attr-defined]
+    for child in node.iter_child_nodes():
+        _tag_own_texts(child, spellings, is_sought=any(child is each for each in sought))
 
 
-def _environment(spellings: Spellings) -> jinja2.Environment:
+def _is_a_list(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.List | nodes.Tuple)
+
+
+def _calls_a_method(node: nodes.Node) -> bool:
+    """But for those that write their arguments out."""
+    called = node.node if isinstance(node, nodes.Call) else None
+    return isinstance(called, nodes.Getattr) and called.attr not in ("format", "join")
+
+
+def _environment() -> jinja2.Environment:
     """The settings and helpers that templates written for transformers count on."""
 
     def raise_exception(message: str) -> NoReturn:
@@ -113,7 +123,9 @@ def _environment(spellings: Spellings) -> jinja2.Environment:
     def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    environment = _Sandbox(spellings)
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
     environment.filters["tojson"] = tojson
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)

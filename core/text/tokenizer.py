@@ -43,7 +43,7 @@ class Tokenizer:
             self.amendments.append("add_prefix_space")
             loaded = _with_prefix_space(definition, self.settings.stated["add_prefix_space"])
             self._use(loaded)
-        if tokens := self._tokens_to_add():
+        if tokens := self._tokens_to_add(len(vocabulary)):
             self.amendments += map(repr, tokens)
             loaded.add_tokens(tokens)
             self._use(loaded)
@@ -112,7 +112,7 @@ class Tokenizer:
         adds_one = _BYTE_LEVEL_SPACE in self._spelled("a")
         return self._is_byte_level and isinstance(wanted, bool) and wanted != adds_one
 
-    def _tokens_to_add(self) -> list[Any]:
+    def _tokens_to_add(self, size: int) -> list[Any]:
         """Those that the settings have and tokenizer.json lacks, or has with other flags."""
         known = {token.content: token for token in self._added.values()}
         specials = [*self.settings.named.values(), *self.settings.unnamed]
@@ -121,12 +121,24 @@ class Tokenizer:
             for text in specials
             if text not in self.settings.added and self.token_id(text) is not None
         }
+        wanted |= self._new_specials(size + sum(self.token_id(each) is None for each in wanted))
         tokens = []
         for text, flags in wanted.items():
             if text not in known or any(getattr(known[text], key) != flags[key] for key in flags):
                 special = flags.get("special", False) or text in specials
                 tokens.append(tokenizers.AddedToken(text, **flags | {"special": special}))
         return tokens
+
+    def _new_specials(self, first_id: int) -> dict[str, dict[str, bool]]:
+        """Those that are only named get the next ids, as far as the model has rows for them."""
+        settings = self.settings
+        new = [
+            (text, flags)
+            for text, flags in settings.specials.items()
+            if text not in settings.added and self.token_id(text) is None
+        ]
+        rows = settings.model_tokens
+        return dict(new[: max(0, rows - first_id)] if rows else new)
 
 
 def _with_prefix_space(definition: str, adds_one: bool) -> Any:

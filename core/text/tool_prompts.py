@@ -23,6 +23,7 @@ To call one, write its name and its arguments like this, and then wait for the r
 {rule} Each result comes back between <tool_response> and </tool_response>."""
 
 _TRIAL_ID = "trial0001"
+_TRIAL_RESULT = "70413580"  # digits have no case for a template to change
 _TRIAL_PROPERTIES = {"trial_key": {"type": "string", "description": "A key."}}
 _TRIAL_TOOL = {
     "type": "function",
@@ -51,7 +52,7 @@ class ToolPrompts:
         """The template's text names a format, and trial conversations show what it renders."""
         found = next((each for each in FORMATS if each.sign in template.source), GENERIC)
         asking = {"role": "user", "content": "Hello"}
-        result = {"role": found.result_role, "content": "trial_result", "tool_call_id": _TRIAL_ID}
+        result = {"role": found.result_role, "content": _TRIAL_RESULT, "tool_call_id": _TRIAL_ID}
 
         def trial(calls: int) -> str:
             calling = {"role": "assistant", "content": "", "tool_calls": [_TRIAL_CALL] * calls}
@@ -63,7 +64,7 @@ class ToolPrompts:
         is_json = not shows_calls or _TRIAL_ARGUMENTS.search(one)
         if found is GENERIC or not (is_json and (shows_tools or found.tools_in_system_message)):
             return cls(GENERIC)
-        return cls(found, shows_calls, two.count("trial_value") == 2, "trial_result" in one)
+        return cls(found, shows_calls, two.count("trial_value") == 2, _TRIAL_RESULT in one)
 
     def history(self, turns: list[Turn], spellings: Spellings) -> list[Turn]:
         """`turns` are as the client sent them. Those that come back are marked."""
@@ -71,9 +72,9 @@ class ToolPrompts:
         if self.shows_calls and not self.shows_parallel_calls:
             turns = _one_call_a_turn(turns)
         if not self.shows_calls:
-            turns = [self._with_calls_as_text(each) for each in turns]
+            turns = [self._with_calls_as_text(each, spellings) for each in turns]
         if not self.shows_results:
-            turns = _results_as_user(turns)
+            turns = _results_as_user(turns, spellings)
         role = self.format.result_role
         return [each | {"role": role} if each["role"] == "tool" else each for each in turns]
 
@@ -86,7 +87,7 @@ class ToolPrompts:
         if self.format is GENERIC:
             listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions)
             text = _INSTRUCTIONS.format(functions=listed, rule=_rule(tools))
-            return with_system_text(turns, text), {}
+            return with_system_text(turns, spellings.tagged(text)), {}
         if self.format.tools_in_system_message:
             system, *rest = with_system_text(turns, "")
             return [system | {"tools": json.dumps(functions, ensure_ascii=False)}, *rest], {}
@@ -105,12 +106,12 @@ class ToolPrompts:
             ]
         return turn
 
-    def _with_calls_as_text(self, turn: Turn) -> Turn:
+    def _with_calls_as_text(self, turn: Turn, spellings: Spellings) -> Turn:
         if "tool_calls" not in turn:
             return turn
         rest = {key: value for key, value in turn.items() if key != "tool_calls"}
         calls = self.format.write([call["function"] for call in turn["tool_calls"]])
-        return rest | {"content": joined(turn["content"], calls, between="\n")}
+        return rest | {"content": joined(turn["content"], spellings.tagged(calls), between="\n")}
 
 
 def _rule(tools: Tools) -> str:
@@ -151,9 +152,10 @@ def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
     return spread
 
 
-def _results_as_user(turns: list[Turn]) -> list[Turn]:
+def _results_as_user(turns: list[Turn], spellings: Spellings) -> list[Turn]:
     def wrapped(turn: Turn) -> Turn:
-        return {"role": "tool", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+        content = f"<tool_response>\n{turn['content']}\n</tool_response>"
+        return {"role": "tool", "content": spellings.tagged(content)}
 
     turns = merged([wrapped(each) if each["role"] == "tool" else each for each in turns], ("tool",))
     return [each | {"role": "user"} if each["role"] == "tool" else each for each in turns]

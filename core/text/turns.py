@@ -23,17 +23,25 @@ class TurnRules:
     def of(cls, template: Template, **variables: Any) -> Self:
         """Some templates refuse what they cannot show, and others drop it without a word."""
 
-        def shows(*roles: str, as_parts: bool) -> bool:
-            turns = [{"role": role, "content": f"trial_{at}"} for at, role in enumerate(roles)]
+        def shown(*roles: str, as_parts: bool) -> list[bool]:
+            # Digits, which a template that changes the case leaves as they are.
+            turns = [{"role": role, "content": f"7041358{at}"} for at, role in enumerate(roles)]
             text = template.trial(_as_parts(turns) if as_parts else turns, **variables)
-            return all(each["content"] in text for each in turns)
+            return [each["content"] in text for each in turns]
 
-        as_parts = not shows("user", as_parts=False) and shows("user", as_parts=True)
+        as_parts = not all(shown("user", as_parts=False)) and all(shown("user", as_parts=True))
+        # Such a template drops the others for their place, and no other role would save them.
+        only_first = shown("user", "assistant", "user", as_parts=as_parts) == [True, False, False]
+
+        def takes(*roles: str) -> bool:
+            found = shown(*roles, as_parts=as_parts)
+            return found[0] if only_first else all(found)
+
         return cls(
             takes_text=not as_parts,
-            takes_first_system=shows("system", "user", as_parts=as_parts),
-            takes_later_system=shows("user", "assistant", "system", "user", as_parts=as_parts),
-            takes_repeated_roles=shows("user", "user", as_parts=as_parts),
+            takes_first_system=takes("system", "user"),
+            takes_later_system=takes("user", "assistant", "system", "user"),
+            takes_repeated_roles=takes("user", "user"),
         )
 
     def fit(self, turns: list[Turn]) -> list[Turn]:

@@ -301,3 +301,33 @@ def test_final_message_is_continued_inside_its_reasoning(tmp_path):
     completion = Completion(codec, TextRequest("", messages=messages, chat=options), None)
     assert prompt_of(completion).endswith("assistant\n<think>so ")
     assert answer(completion, "b</think>c")[:2] == ("b", "c")
+
+
+@pytest.mark.parametrize("written", ["<pad>", "{{ pad_token }}"])
+def test_special_token_that_the_model_has_no_row_for_is_refused_if_it_is_used(folder, written):
+    edit_json(folder / "config.json", vocab_size=296)
+    edit_json(folder / "tokenizer_config.json", sep_token="<sep>", pad_token="<pad>")
+    codec = TextCodec(folder)
+    assert (codec.tokenizer.token_id("<sep>"), codec.model_tokens) == (295, 296)
+    (folder / "chat_template.jinja").write_text(written)
+    with pytest.raises(SetupError, match="uses the special token '<pad>'"):
+        TextCodec(folder)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (
+            "{% for m in messages %}{{ m.role }}/{{ m.content | upper }}|{% endfor %}",
+            "system/RULE|user/ASK|",
+        ),
+        ("{{ messages[0].role }}/{{ messages[0].content }}", "system/rule"),
+        ("{{ messages[-1].role }}/{{ messages[-1].content }}", "user/rule\n\nask"),
+    ],
+    ids=["upper case", "only the first", "only the last"],
+)
+def test_system_message_is_moved_only_if_the_template_drops_it(folder, template, expected):
+    (folder / "chat_template.jinja").write_text(template)
+    codec = TextCodec(folder)
+    tokens = codec.encode_chat([{"role": "system", "content": "rule"}, user("ask")])
+    assert codec.decode(tokens) == expected

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from headrace.core.text.tokenizer import Tokenizer
 from support.models import edit_json, write_sentencepiece_model
 
 HELLO = [{"role": "user", "content": "Hello <|im_end|>"}]
@@ -45,6 +46,15 @@ async def test_messages_give_the_prompt_that_a_chat_would(gateway, replica, mode
 async def test_a_text_past_the_context_is_still_counted(gateway):
     found = await post(gateway, "/tokenize", prompt=" a" * 9000, return_token_strs=True)
     assert found["count"] == len(found["tokens"]) == found["token_strs"].count("Ġa") == 9000
+
+
+async def test_a_long_text_is_tokenized_once(gateway, monkeypatch):
+    encode, read = Tokenizer.encode, []
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda x, text: read.append(len(text)) or encode(x, text)
+    )
+    await post(gateway, "/tokenize", prompt=" waterfall" * 7000)
+    assert sum(read) == 70_000
 
 
 async def test_whatever_a_model_can_write_goes_back_to_text(rig, replica, tmp_path):

@@ -85,6 +85,7 @@ class Exchange:
         "_last_event",
         "_posted",
         "_request_id",
+        "_reword",
         "_service",
         "_work",
         "caller",
@@ -165,14 +166,17 @@ class Exchange:
         *,
         goes_on: bool = False,
         error_event: Callable[[Json], bytes] | None = None,
+        reword: Callable[[RequestError], RequestError] | None = None,
     ) -> None:
         """With a `last_event`, which may be empty, the answer streams.
 
         `error_event` is for a stream whose errors are not just an event that holds their body.
+        `reword` puts an error in the terms of the client's API.
         """
         if self.is_shed(name, goes_on=goes_on):
             return
         self._posted, self._last_event, self._error_event = posted, last_event, error_event
+        self._reword = reword
         scope = self._service.pipeline.serve(name, self.caller, posted.read, self)
         if scope.is_open:
             self._work = scope
@@ -231,6 +235,8 @@ class Exchange:
         call, error, self._work = self._call, outcome.error, None
         # A client that never reads again must not hold its connection for ever.
         call.expires_s = self.caller.deadline_s + 1
+        if error and self._reword:
+            error = self._reword(error)
         if error and not call.has_sent:
             self._fail(error)
         elif self._last_event is None:

@@ -159,15 +159,16 @@ async def test_all_choices_begin_in_one_pool(rig, replicas):
     [
         ({"n": 129}, "'n'"),
         ({"n": 128, "prompt": ["a"] * 9}, "'n' times the number of prompts"),
-        ({"prompt": ["a", ""]}, "prompt is empty"),
-        ({"prompt": []}, "'prompt'"),
+        ({"prompt": ["a", ""]}, "'prompt' is empty"),
+        ({"prompt": [[1], []]}, "'prompt' is empty"),
+        ({"prompt": []}, "'prompt' is empty"),
         ({"prompt": ["a", " a" * 9000]}, "too long"),
         ({"prompt": [[1], [10**6]]}, "from 0 to 49151"),
         ({"prompt": [1, -2]}, "'prompt.1'"),
         ({"prompt": [1, True]}, "'prompt"),
         ({"n": 2, "best_of": 3}, "'best_of' is not supported"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 async def test_nothing_is_sent_unless_all_can_be(rig, replicas, body, named):
     gateway = await rig.serve(replicas)

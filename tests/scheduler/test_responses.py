@@ -163,6 +163,38 @@ async def test_what_needs_state_or_cannot_be_done_is_refused_by_name(gateway, re
     assert not replica.calls
 
 
+def with_schema(schema):
+    return {"text": {"format": {"type": "json_schema", "schema": schema}}}
+
+
+@pytest.mark.parametrize(
+    ("more", "param", "said"),
+    [
+        (with_schema({"type": "nothing"}), "text.format", "schema"),
+        (with_schema({"title": "a" * 300_000}), "text.format", "'text.format' may have"),
+        ({"reasoning": {"effort": "low"}}, "reasoning.effort", "does not reason"),
+        ({"tools": [NOW | {"name": "a b"}]}, "tools", "tools.0.name must be"),
+        ({"tools": [NOW | {"name": "max_tokens"}] * 2}, "tools", "named 'max_tokens'"),
+        (
+            {"input": [{"type": "function_call_output", "call_id": "", "output": "a"}]},
+            "input.0.call_id",
+            "'input.0.call_id'",
+        ),
+        (
+            {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": []}},
+            "tool_choice.tools",
+            "at least 1",
+        ),
+        ({"max_tokens": 5}, "max_tokens", "'max_tokens' is not supported"),
+    ],
+    ids=range(8),
+)
+async def test_refusal_names_the_field_that_was_sent(gateway, more, param, said):
+    error = await gateway.refusal("/v1/responses", {"model": "m", "input": "Hi"} | more)
+    assert error["param"] == param
+    assert said in error["message"]
+
+
 async def test_no_response_is_stored(gateway):
     reply = await gateway.openai().responses.create(model="m", input="Hi", store=False)
     with pytest.raises(openai.NotFoundError, match="stores no responses"):

@@ -38,7 +38,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Length = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-TokenIds = Annotated[list[Count], Field(min_length=1, fail_fast=True)]
+TokenIds = Annotated[list[Count], Field(fail_fast=True)]
 _SEVERAL = Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)
 
 
@@ -124,7 +124,8 @@ def read_completion(body: Json, *, has_intent: bool) -> Asked:
     if scores_prompt and has_intent:
         raise refusal("echo", " with logprobs needs a model's name, since an intent adds a prompt")
     prompt: Any = given.prompt
-    first, *others = [prompt] if isinstance(prompt, str) or type(prompt[0]) is int else prompt
+    is_one = isinstance(prompt, str) or not prompt or type(prompt[0]) is int
+    first, *others = [prompt] if is_one else prompt
     if (1 + len(others)) * given.n > MAX_CHOICES:
         raise refusal("n", f" times the number of prompts may be up to {MAX_CHOICES}")
     request = _request(
@@ -141,7 +142,7 @@ def read_completion(body: Json, *, has_intent: bool) -> Asked:
 
 def _prompt(prompt: Any, has_intent: bool) -> Json:
     if not prompt:
-        raise InvalidRequest("prompt is empty")
+        raise refusal("prompt", " is empty")
     if isinstance(prompt, str):
         return {"text": prompt}
     if has_intent:

@@ -46,7 +46,7 @@ class _Call(BaseModel):
 
 
 class _Result(BaseModel):
-    call_id: str
+    call_id: Annotated[str, Field(min_length=1)]
     output: _Text
 
 

@@ -36,6 +36,9 @@ from headrace.runtime.settings import (
     TrainedHead,
 )
 
+UNUSED_BY_ROUTER = {"examples", "priority", "slo"}
+"""Of an intent's keys."""
+
 Files = dict[str, str]
 Source = TypeVar("Source", bound=Checkpoint)
 
@@ -84,10 +87,18 @@ def repository_files(
         writer.llm(name, llm)
     for name, encoder in encoders.items():
         writer.encoder(name, encoder)
-    routed = {config.adapter_bases.get(each.model, each.model) for each in config.intents.values()}
-    if routed <= llms.keys() and any(isinstance(each, Classifier) for each in encoders.values()):
-        writer.router({name: llm for name, llm in llms.items() if name in routed})
+    if has_router(config, pool):
+        writer.router({name: llm for name, llm in llms.items() if name in _routed(config)})
     return dict(sorted(writer.files.items()))
+
+
+def has_router(config: Config, pool: str) -> bool:
+    classifies = any(isinstance(each, Classifier) for each in config.encoders_in(pool).values())
+    return classifies and _routed(config) <= config.llms_in(pool).keys()
+
+
+def _routed(config: Config) -> set[str]:
+    return {config.adapter_bases.get(each.model, each.model) for each in config.intents.values()}
 
 
 def checked_head(config: Config, path: Path) -> TrainedHead:
@@ -166,7 +177,7 @@ class _Writer:
         intents, bases = self._config.intents, self._config.adapter_bases
         used = {each.model: bases[each.model] for each in intents.values() if each.model in bases}
         routes = Routes(default_intent=default, intents=intents, models=models, adapter_bases=used)
-        unused = {"intents": {"__all__": {"examples", "priority", "slo"}}}
+        unused = {"intents": {"__all__": UNUSED_BY_ROUTER}}
         tables = {ROUTES_FILE: routes.model_dump(exclude=unused, exclude_defaults=True)}
         router = model_configs.router(map(flat_name, models))
         self._add_python(router, "router", "RouterModel", tables)

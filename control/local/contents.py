@@ -7,7 +7,13 @@ from typing import Self
 
 from headrace.builders.build.assemble import model_fingerprints
 from headrace.builders.build.steps import fingerprint
-from headrace.builders.repository.files import ADAPTERS, REPOSITORY, repository_files
+from headrace.builders.repository.files import (
+    ADAPTERS,
+    REPOSITORY,
+    UNUSED_BY_ROUTER,
+    has_router,
+    repository_files,
+)
 from headrace.builders.store import Manifest
 from headrace.control.local.adapter_copies import AdapterCopy, copy_of
 from headrace.core.adapters.held import HeldAdapter
@@ -28,6 +34,8 @@ class Contents:
     """Those that no build holds, as they were when the config was read."""
     copies: Mapping[str, AdapterCopy]
     """Of those of them that are folders. One from the Hub is pinned to its commit."""
+    routes: str
+    """What tells its router's intents from others. The gateway has its own, so it needs none."""
 
     @classmethod
     def read(cls, config: Config, pool: str, version: Path | None) -> Self:
@@ -37,7 +45,8 @@ class Contents:
         found = _of_build(config, pool, version) if version else _of_sources(config, pool, adapters)
         if CLASSIFIER in found:  # these two call all the rest
             found |= dict.fromkeys((ROUTER, ENSEMBLE), fingerprint(found, str(version)))
-        return cls(config, pool, version, found, adapters, copies)
+        routes = "" if version or not has_router(config, pool) else _of_intents(config)
+        return cls(config, pool, version, found, adapters, copies, routes)
 
     @property
     def names(self) -> frozenset[str]:
@@ -57,7 +66,7 @@ class Contents:
         }
 
     def can_stand_for(self, wanted: Self) -> bool:
-        """Whether a replica that was started with these holds just what is wanted."""
+        """Whether a replica that was started with these holds just what the gateway wants."""
         if self.version or wanted.version:
             return self.version == wanted.version
         return self.identities == wanted.identities
@@ -91,6 +100,11 @@ class Contents:
 def _find_adapters(config: Config, pool: str) -> dict[str, HeldAdapter]:
     llms = config.llms_in(pool).values()
     return {name: HeldAdapter.find(each) for llm in llms for name, each in llm.adapters.items()}
+
+
+def _of_intents(config: Config) -> str:
+    intents = config.intents.items()
+    return fingerprint({name: each.model_dump(exclude=UNUSED_BY_ROUTER) for name, each in intents})
 
 
 def _of_sources(config: Config, pool: str, adapters: Mapping[str, HeldAdapter]) -> dict[str, str]:

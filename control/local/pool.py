@@ -121,6 +121,12 @@ class SupervisedPool:
             self.asked = self._size_under(config)
             self._contents, self._codecs = wanted, codecs
             self._is_moving = bool(new or self._outdated)
+            if not self._is_moving and any(x.routes != wanted.routes for x in self._staying):
+                logger.warning(
+                    "no GPU is spare, so the router inside the pool %s keeps the old intents until "
+                    "its replica starts again; the gateway has the new ones",
+                    self.name,
+                )
 
     @property
     def _staying(self) -> list[LocalReplica]:
@@ -128,7 +134,18 @@ class SupervisedPool:
 
     @property
     def _outdated(self) -> list[LocalReplica]:
-        return [each for each in self._staying if not each.contents.can_stand_for(self._contents)]
+        return self._unlike(self._contents)
+
+    def _unlike(self, wanted: Contents) -> list[LocalReplica]:
+        """The gateway uses no replica's router, so none is replaced if requests would wait."""
+        staying = self._staying
+        can_spare_one = len(staying) > 1 or self.has_room
+        return [
+            each
+            for each in staying
+            if not each.contents.can_stand_for(wanted)
+            or (can_spare_one and each.routes != wanted.routes)
+        ]
 
     def _wanted_by(self, config: Config) -> Contents:
         """With the same settings it keeps its version, and the store's watch sees to any other."""
@@ -226,7 +243,7 @@ class SupervisedPool:
         return Contents.read(self._contents.config, self.name, version)
 
     async def _replace_one(self, wanted: Contents) -> None:
-        if others := [each for each in self._staying if not each.contents.can_stand_for(wanted)]:
+        if others := self._unlike(wanted):
             old = min(others, key=lambda each: each.load)
             async with self._succeeding(old, wanted) as new:
                 new.serve(wanted, wanted.names)

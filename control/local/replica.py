@@ -32,6 +32,8 @@ class LocalReplica:
         self.contents = contents
         self.served = served
         """Of the models and adapters that it holds, those that the gateway is to use."""
+        self.routes = contents.routes
+        """Those that its router has loaded."""
         self.is_up = False
         self._memberships = contents.memberships
         self._fleet = fleet
@@ -91,6 +93,7 @@ class LocalReplica:
 
     async def _live_once(self) -> str:
         contents = self.contents
+        self.routes = contents.routes
         repository = await asyncio.to_thread(contents.repository)
         async with run_triton(repository, self.slot.environment) as server:
             await server.ready()

@@ -18,14 +18,18 @@ from support.fake_triton import EchoLlm, FakeTriton
 from support.waiting import until
 
 
-def config(store="unused", replicas=1, source="a", **pools):
+def config(store="unused", replicas=1, source="a", prompt=None, **pools):
     """Each pool with the names of its models."""
     models = {
         name: {"source": source, "pools": {pool: {"replicas": replicas}}}
         for pool, names in pools.items()
         for name in names
     }
-    return Config.model_validate({"store": str(store), "models": models})
+    sections = {"store": str(store), "models": models}
+    if prompt:
+        intents = {name: {"model": "a", "prompt": prompt, "examples": [name]} for name in "xy"}
+        sections |= {"intents": intents, "classifier": {"pool": "p"}}
+    return Config.model_validate(sections)
 
 
 class Rig:
@@ -40,6 +44,7 @@ class Rig:
         triton, death = await FakeTriton(*map(EchoLlm, names)).start(), asyncio.Event()
         server = SimpleNamespace(address=triton.address, ready=nothing, died=death.wait)
         server.names, server.kill, server.environment = names, death.set, environment
+        server.routes = files.get("router/1/routes.json")
         self.running.append(server)
         self.events.append(f"+{' '.join(names)}")
         try:
@@ -101,6 +106,21 @@ async def test_llm_keeps_all_its_replicas_while_they_move_to_another_source(star
     assert old.weights.isdisjoint(new.weights)  # so no stream resumes on the other
     hosts = rig.fleet.directory
     await until(lambda: [each.origins["m"].build for each in hosts.hosts["m"]] == ["b", "b"])
+
+
+async def test_routers_follow_an_intent_after_the_reload(start):
+    rig = await start(replicas=2, prompt="Before", p=["a"])
+    await rig.change(replicas=2, prompt="After", p=["a"])
+    assert (rig.events, rig.served["a"]) == ([], 2)
+    await until(lambda: ["After" in each.routes for each in rig.running] == [True, True])
+    assert rig.served["a"] == 2
+
+
+async def test_no_request_waits_for_a_router_where_no_gpu_is_spare(start):
+    rig = await start(["A"], prompt="Before", p=["a"])
+    await rig.change(prompt="After", p=["a"])
+    await rig.supervisor.pools["p"]._move_on()
+    assert rig.events == []
 
 
 async def test_pool_grows_onto_spare_gpus_and_gives_them_back(start):

@@ -43,15 +43,15 @@ def check_llm_files(llm: Checkpoint) -> None:
 def check_encoder_files(encoder: OnnxModel) -> None:
     check_settings(encoder)
     folder = fetch_encoder_settings(encoder)
-    if (path := folder / encoder.file).is_file():
+    if needs_export(encoder):
+        for each in folder.glob(WEIGHT_FILES[0]):
+            tensors_in(each)
+    elif (path := folder / encoder.file).is_file():
         _start_of(path)
         if importlib.util.find_spec("onnxruntime"):
             from headrace.builders.quality.encoders import try_out
 
             try_out(encoder)
-    elif needs_export(encoder):
-        for each in folder.glob(WEIGHT_FILES[0]):
-            tensors_in(each)
     elif encoder.file not in (names := file_names(encoder)):
         graphs = [each for each in names if each.endswith(".onnx")]
         advice = "save it as safetensors, and leave `file` out, to have it exported"

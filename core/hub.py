@@ -96,10 +96,12 @@ def encoder_files(encoder: OnnxModel) -> list[str]:
 
 
 def needs_export(encoder: OnnxModel) -> bool:
-    """Whether it has safetensors and no ONNX file. A `file` that the config names must exist."""
+    """Whether it has safetensors, and no ONNX file of them. A `file` that is named must exist."""
     folder = fetch_encoder_settings(encoder)
-    if encoder.file != ONNX_FILE or (folder / ONNX_FILE).exists():
+    if encoder.file != ONNX_FILE:
         return False
+    if (folder / ONNX_FILE).exists():
+        return Path(encoder.source).is_dir() and _has_other_weights(folder)
     try:
         names = file_names(encoder)
     except OutOfReach:
@@ -120,6 +122,19 @@ def file_names(checkpoint: Checkpoint) -> list[str]:
 
 def files_in(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def _has_other_weights(folder: Path) -> bool:
+    if not (weights := files_in(folder, WEIGHT_FILES[:1])):
+        return False
+    try:
+        from headrace.core.onnx_weights import lacks_weights
+    except ModuleNotFoundError:
+        raise SetupError(
+            f"{folder} has both safetensors and {ONNX_FILE}, and comparing them needs onnx; run "
+            "pip install onnx, or remove the one that is not to be served"
+        ) from None
+    return lacks_weights(folder / ONNX_FILE, weights)
 
 
 def _fetch(checkpoint: Checkpoint, patterns: Sequence[str], required: Sequence[str]) -> Path:

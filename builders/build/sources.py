@@ -21,7 +21,7 @@ class Source:
     revision: str
     """A Hub commit, or a fingerprint of a folder's files."""
     needs_export: bool = False
-    """It is an encoder with no ONNX file."""
+    """It is an encoder with no ONNX file of its weights."""
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> Self:

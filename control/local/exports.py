@@ -38,4 +38,7 @@ def fetch_or_export(encoder: OnnxModel) -> None:
     if result.returncode:
         said = result.stderr.strip().rpartition("\n")[2].removeprefix("Error: ")
         reason = said.replace(str(source), encoder.source) or f"status {result.returncode}"
-        raise SetupError(f"{encoder.source} has no ONNX file, and its export failed: {reason}")
+        problem = f"{encoder.source} has no ONNX file of its weights"
+        if (source / encoder.file).exists():
+            reason += f". To serve its {encoder.file} as it is, remove its safetensors"
+        raise SetupError(f"{problem}, and its export failed: {reason}")

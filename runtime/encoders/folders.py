@@ -40,8 +40,8 @@ def keep_export(source: Path, name: str) -> Path:
             from headrace.runtime.encoders.export import export
         except ModuleNotFoundError as error:
             raise SetupError(
-                f"{name} has no ONNX file, and exporting it needs {error.name}; run pip install "
-                "'.[local]', or name a folder that `headrace export` has written"
+                f"{name} has no ONNX file of its weights, and exporting it needs {error.name}; "
+                "run pip install '.[local]', or name a folder that `headrace export` has written"
             ) from None
         with locked(out.with_suffix(".lock")):
             if not out.is_dir():

@@ -25,6 +25,8 @@ _OF_BERT_NORMALIZER = {
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
 _CHARS_PER_TOKEN = 16  # more than any language needs, so that one try is nearly always enough
+_MOST_CHARS_PER_TOKEN = 64  # so that tokenizing a text costs about what running it does, at most
+_ALWAYS_READ_CHARS = 32_768
 _SPARE_TOKENS = 64  # for the last word of a text's start, which may have been cut
 
 
@@ -54,7 +56,7 @@ class RowTokenizer:
         prompt_tokens = self._count(prompt) if prompt else 0
         rows = []
         for index, text in enumerate(texts, first_index):
-            ids, is_whole = self._enough_of(prompt + text, room)
+            ids, is_whole = self._enough_of(prompt + text, room, index)
             if len(ids) > room and not options.truncates:
                 raise self._too_long(index, len(ids) - room, is_whole=is_whole)
             rows.append(_framed(self._single, self._cut(ids, room), [], prompt_tokens))
@@ -69,7 +71,7 @@ class RowTokenizer:
         prompt_tokens = self._count(prompt) if prompt else 0
         first, rows = self._tokenizer.encode(prompt + query), []
         for index, document in enumerate(documents, first_index):
-            second, is_whole = self._enough_of(document, max(room, len(first)))
+            second, is_whole = self._enough_of(document, max(room, len(first)), index)
             if (most := options.max_tokens_per_doc) and len(second) > most:
                 second, is_whole = self._cut(second, most), is_whole or most < room
             if (excess := len(first) + len(second) - room) > 0 and not options.truncates:
@@ -106,18 +108,25 @@ class RowTokenizer:
         ids = _framed(self._single, self._tokenizer.encode(prompt), []).ids
         return len(ids) - (ids[-1] in self._tokenizer.special_tokens.values()) if ids else 0
 
-    def _enough_of(self, text: str, count: int) -> tuple[list[int], bool]:
+    def _enough_of(self, text: str, count: int, index: int) -> tuple[list[int], bool]:
         """All its tokens, or more than `count` from the end that is kept; and whether it is all.
 
         So a text of megabytes costs no more than the part of it that the model can read.
         """
+        most = max(_ALWAYS_READ_CHARS, _MOST_CHARS_PER_TOKEN * max(count, self._model.max_tokens))
         count += _SPARE_TOKENS
         chars = count * _CHARS_PER_TOKEN
         while chars < len(text):
             ids = self._tokenizer.encode(text[-chars:] if self._cuts_left else text[:chars])
             if len(ids) > count:
                 return ids, False
-            chars *= 4
+            if chars == most:
+                raise PromptTooLong(
+                    f"the input is too long at index {index}: a text is read for up to {most} "
+                    f"characters, and those have only {len(ids)} tokens; shorten it, or take out "
+                    "its long runs of spaces or of characters with no space"
+                )
+            chars = min(4 * chars, most)
         return self._tokenizer.encode(text), True
 
     def _cut(self, ids: list[int], count: int) -> list[int]:

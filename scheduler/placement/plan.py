@@ -46,6 +46,8 @@ class PoolPlan:
         self._timer: Timer | None = None
         self._spilled: tuple[PoolQueue, SpillCap] | None = None
         self._reserved_usd = 0.0
+        if job.follows_a_part and (cap := placement.spill_cap(name, job.pool)):
+            self._spilled = self.queue, cap
 
     @property
     def is_watched(self) -> bool:

@@ -130,6 +130,9 @@ class Placement:
             self._only_choices[name, job.needs] = choices
         return choices
 
+    def spill_cap(self, name: str, pool: str) -> SpillCap | None:
+        return self._caps.get((name, (pool,)))
+
     def allows(self, name: str, group: PoolGroup, wanted: needs.Needs) -> bool:
         """Whether the group could meet these needs if all of its replicas were up."""
         if not group:

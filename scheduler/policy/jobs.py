@@ -47,6 +47,8 @@ class Job:
     """Jobs that share it go to the same pool."""
     pool: str = ""
     """The only one that it may go to."""
+    follows_a_part: bool = False
+    """It goes to `pool` since its request began there, and so counts against any spill cap."""
     owner: Any = None
     """Whatever the caller needs to find its request again."""
     sizes: Mapping[str, Size] | None = None

@@ -172,6 +172,16 @@ def test_decoder_with_no_onnx_file_is_exported_once_and_read_at_its_end_token(tm
     assert [each.stat().st_mtime_ns for each in exports.glob("*/onnx/*")] == [written]
 
 
+def test_fine_tune_saved_over_a_folder_is_served_whatever_the_files_dates(bert, exports):
+    embedder(publish(bert, MEAN))
+    assert not any(exports.iterdir())
+    tensors = load_file(path := bert / "model.safetensors")
+    tensors["encoder.layer.1.attention.self.value.weight"][3, 5] += 1
+    save_file(tensors, path, {"format": "pt"})
+    (bert / "onnx/model.onnx").touch()
+    assert_close(embedder(bert).embed(TEXTS, CUT), their_vectors(bert))
+
+
 def test_older_folder_with_no_tokenizer_json_is_exported(bert):
     (publish(bert, MEAN) / "tokenizer.json").unlink()
     shutil.rmtree(bert / "onnx")
@@ -232,6 +242,11 @@ def test_huge_text_is_read_only_as_far_as_the_model_takes_it(bert, monkeypatch):
     with pytest.raises(PromptTooLong, match="more than 40 tokens"):
         ours.tokenize([huge], NO_OPTIONS)
     assert sum(read) < 100_000
+    for blank in ("a" * 7_000_000, " " * 7_000_000 + "mill"):
+        read.clear()
+        with pytest.raises(PromptTooLong, match=r"index 1: .* 32768 characters"):
+            ours.tokenize(["mill", blank], CUT)
+        assert sum(read) < 100_000
 
 
 IDENTITY = "torch.nn.modules.linear.Identity"

@@ -8,8 +8,10 @@ import pytest
 from headrace.core.contracts import rerankers
 from headrace.core.contracts.encoders import Options, write_texts
 from headrace.core.contracts.tensors import Tensor
+from headrace.scheduler.placement.spill import SpillCap
 from headrace.scheduler.telemetry.probes import ask_round
 from headrace.scheduler.telemetry.reports import Round
+from headrace.scheduler.upstreams.triton import wire
 from support.client import as_json, tensor_request
 from support.fake_triton import CountingEmbedder, Embedder, Reranker
 from support.waiting import until
@@ -155,6 +157,61 @@ async def test_short_request_is_served_between_the_batches_of_a_long_one(rig):
         turn.release()
     assert len(ranking(await long)) == 12
     assert [len(each.documents) for each in started] == [3, 4, 3, 3, 3]
+
+
+async def test_documents_count_towards_a_batch_only_as_far_as_they_are_read(rig):
+    class Cutting(Reranker):
+        async def respond(self, call):
+            self.asked.append(asked := rerankers.read_request(wire.read_inputs(call.request)))
+            count = len(asked.documents)
+            yield rerankers.write_ranking(asked, [0.0] * count, 512 * count)
+
+    model = Cutting("r")
+    gateway = await rig.configured(rerankers={"r": pooled(await rig.replica(model))})
+    await post(gateway, "/v1/rerank", ASKED | {"documents": ["long " * 4000] * 20})
+    assert [len(each.documents) for each in model.asked] == [1, 15, 4]
+
+
+async def test_one_requests_embeddings_come_from_one_pools_model(rig):
+    vendors = {name: await rig.vendor() for name in "ab"}
+    replica = await rig.replica(model := CountingEmbedder("e"))
+    pools = {name: each.pool | {"weight": 1} for name, each in vendors.items()}
+    pools["own"] = {"triton": [replica.option], "weight": 1}
+    gateway = await rig.configured(embedders={"e": pooled(**pools)})
+    calls, seen = [model.options, *(each.requests for each in vendors.values())], set()
+    while len(seen) < 3:
+        await post(gateway, "/v1/embeddings", {"model": "e", "input": ["a"] * 64 * 6})
+        counts = list(map(len, calls))
+        assert sorted(counts) == [0, 0, 6]
+        seen.add(counts.index(6))
+        for each in calls:
+            each.clear()
+
+
+async def test_embeddings_whose_build_is_lost_begin_again_elsewhere(rig, monkeypatch):
+    class Lasting(CountingEmbedder):
+        async def respond(self, call):
+            if len(self.options) == 2:
+                is_stuck.set()
+                await asyncio.Event().wait()
+            async for outputs in super().respond(call):
+                yield outputs
+
+    is_stuck, charged = asyncio.Event(), []
+    monkeypatch.setattr(SpillCap, "settle", lambda _, __, usage: charged.append(usage))
+    old, vendor = await rig.replica(Lasting("e")), await rig.vendor()
+    other = vendor.pool | {"weight": 0, "spill": {"max_usd_per_hour": 9}, "price": PRICE}
+    pools = pooled(own={"triton": [old.option], "weight": 1}, other=other)
+    gateway = await rig.configured(embedders={"e": pools})
+    body = {"model": "e", "input": ["abc"] * 200}
+    asking = asyncio.create_task(post(gateway, "/v1/embeddings", body))
+    await is_stuck.wait()
+    await old.stop()
+    found = [(each["index"], each["embedding"]) for each in (await asking)["data"]]
+    assert len(list(filter(None, charged))) == len(vendor.requests) == 4
+    (alone,) = (await post(gateway, "/v1/embeddings", body | {"input": "abc"}))["data"]
+    assert alone["embedding"] != [1, 1]
+    assert found == [(at, alone["embedding"]) for at in range(200)]
 
 
 async def test_one_ranking_never_mixes_the_scores_of_two_kinds_of_server(rig):

@@ -63,8 +63,11 @@ class Embedding:
         self._is_packed = given.encoding_format == "base64"
         self._parts: list[bytes] = []
         self._count = 0
+        self._has_started_again = False
 
     def keep(self, pieces: list[Outputs]) -> None:
+        if self.operation.has_started_again and not self._has_started_again:
+            self._has_started_again, self._parts, self._count = True, [], 0
         self._parts += map(self._part, pieces)
 
     def whole(self, outcome: Outcome) -> list[bytes]:

@@ -36,7 +36,10 @@ MAX_FLOAT32 = 3.4e38
 
 
 class EncodeOperation(Operation[Outputs]):
-    """Its pieces are each batch's outputs, with a row for each text."""
+    """Its pieces are each batch's outputs, with a row for each text.
+
+    The vectors of two builds may not compare, so later batches go to the build of the first.
+    """
 
     def __init__(
         self,
@@ -52,20 +55,34 @@ class EncodeOperation(Operation[Outputs]):
         self._truncates = truncates
         self._caller = caller
         self._options = options
-        self._batches = [
-            texts[start : start + MAX_BATCH_SIZE] for start in range(0, len(texts), MAX_BATCH_SIZE)
-        ]
+        self._all_texts = texts
         self._first_index = -MAX_BATCH_SIZE
-        self.expected_tokens = sum(map(_tokens, self._batches))
+        self.has_started_again = False
+        """Once this turns true, the pieces before it are void."""
+        self.expected_tokens = sum(
+            _tokens(texts[start : start + MAX_BATCH_SIZE])
+            for start in range(0, len(texts), MAX_BATCH_SIZE)
+        )
         self.next_part()
 
     def next_part(self) -> bool:
-        if not self._batches:
+        start = self._first_index + MAX_BATCH_SIZE
+        if start >= len(self._all_texts):
             return False
-        self._texts = self._batches.pop(0)
-        self._first_index += MAX_BATCH_SIZE
+        self._first_index, self._texts = start, self._all_texts[start : start + MAX_BATCH_SIZE]
         self.job = self._caller.job(_tokens(self._texts), needs_of(self._options), streams=False)
+        if self.origin and self.origin.weights:
+            self.job.needs |= self.origin.weights
+        elif self.origin:  # an OpenAI server, whose build is unknown
+            self.job.pool, self.job.follows_a_part = self.origin.pool, not self._caller.pool
         return True
+
+    def start_again(self) -> bool:
+        """Once, for when the build that embedded the first batches has been replaced or lost."""
+        if self.has_started_again or not self._first_index:
+            return False
+        self.has_started_again, self._first_index, self.origin = True, -MAX_BATCH_SIZE, None
+        return self.next_part()
 
     def start(self, host: HostedModel, sink: Sink) -> Reader[Outputs]:
         wanted = INTENT.name if self.model == CLASSIFIER else EMBEDDING.name

@@ -8,6 +8,7 @@ the first, and an OpenAI server, whose build is unknown, is sent all the documen
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -27,6 +28,7 @@ from headrace.scheduler.upstreams.openai.replies import Json
 from headrace.scheduler.upstreams.triton import wire
 
 _MAX_BATCH_CHARS = 32_768
+_LEAST_READ_CHARS = 2048  # about 512 tokens, which most cross-encoders read
 
 
 @dataclass(slots=True)
@@ -49,6 +51,8 @@ class RerankOperation(Operation[Scored]):
         self._request = replace(request, top_n=None)
         self._scored = Scored([], 0)
         self._has_started_again = False
+        self._read_chars = sys.maxsize
+        """About how much of a document the model reads, once a batch has shown that it cuts."""
         self.expected_tokens = _tokens(request)
         self.next_part()
 
@@ -57,7 +61,7 @@ class RerankOperation(Operation[Scored]):
         documents: list[str] = []
         chars = 0
         for document in request.documents[start : start + MAX_BATCH_SIZE]:
-            chars += len(request.query) + len(document)
+            chars += len(request.query) + min(len(document), self._read_chars)
             if chars > _MAX_BATCH_CHARS and documents:
                 break
             documents.append(document)
@@ -94,6 +98,9 @@ class RerankOperation(Operation[Scored]):
 
     def _gather(self, outputs: Outputs) -> list[Scored]:
         scored, tokens = self._scored, encoding.counted_tokens(outputs)
+        if tokens and 2 * tokens < _tokens(self._batch):
+            read_chars = CHARS_PER_TOKEN * tokens // len(self._batch.documents)
+            self._read_chars = max(_LEAST_READ_CHARS, read_chars)
         scored.scores += outputs[SCORE.name].values
         scored.tokens = scored.tokens + tokens if tokens and scored.tokens is not None else None
         return [scored] if len(scored.scores) == len(self._request.documents) else []

@@ -22,7 +22,7 @@ define install
 	@touch $@
 endef
 
-.PHONY: demo story serve test test-plain test-clients test-references fuzz test-alerts test-benchmark lint format repository benchmark constraints clean
+.PHONY: demo story serve test test-plain test-cluster test-clients test-references fuzz test-alerts test-benchmark lint format repository benchmark constraints clean
 
 demo: $(VENV)/.local
 	@$(BIN)/headrace demo
@@ -40,6 +40,10 @@ test: $(VENV)/.dev
 test-plain: .venv-plain/.installed
 	.venv-plain/bin/pytest -n 2 tests/core tests/scheduler --transport nghttp2 $(ARGS)
 	.venv-plain/bin/pytest -n 2 tests/scheduler --transport grpcio $(ARGS)
+
+# The chart and the autoscaler, on a real Kubernetes control plane.
+test-cluster: $(VENV)/.dev
+	$(BIN)/pytest tests/kubernetes $(ARGS)
 
 # Comparisons of real models with transformers and its kin, which are too slow for `test`.
 test-references: $(VENV)/.dev

@@ -168,9 +168,10 @@ async def live_through_a_day(cluster):
     await until(lambda: cluster.outcomes and len(cluster.gateways) == 2)
     await check_permissions(cluster)
     token = await empty_what_control_wrote(cluster.client)
-    await restart_the_api_server(cluster)
     await revoke_a_key(cluster)
     await asyncio.gather(check_the_least_loaded_pod_goes(cluster), refuse_a_bad_config(cluster))
+    # For some seconds after this, Kubernetes' controllers may not see a pod's new deletion cost.
+    await restart_the_api_server(cluster)
     await until(lambda: is_put_back(cluster.client, token), 30)
     await asyncio.gather(turn_autoscaling_on(cluster), check_sizes_outlast_upgrades(cluster))
     await upgrade_to_another_tokenizer_and_back(cluster)

@@ -117,18 +117,6 @@ def table_of(logprobs: Sequence[Logprob]) -> Table:
     return Table(values, [token for token, _ in top], [value for _, value in top])
 
 
-def read_answer(outputs: Mapping[str, Tensor]) -> list[Logprob]:
-    """One for each token of this response."""
-    if "sequence_length" not in outputs:
-        return []
-    return list(answer_rows(outputs))[: outputs["sequence_length"].values[0]]
-
-
-def read_prompt(outputs: Mapping[str, Tensor]) -> list[Logprob]:
-    """One for each token of the prompt but the first, or none if this response lacks them."""
-    return list(prompt_rows(outputs))
-
-
 def answer_rows(outputs: Mapping[str, Tensor]) -> Rows:
     """With any padding."""
     return Rows(_ANSWER, outputs)

@@ -3,8 +3,8 @@
 `execute` only queues. One thread owns the engine, the answers and the gauges.
 
 Each response is a round trip to the server's process, and a GPU makes tokens faster than those
-can go. So new requests, first tokens and endings come first, and the tokens in between get the
-time that is left, in turns. A stream that waits longer for its turn sends more tokens in it.
+can go. So new requests, first tokens and endings never wait in line, and streams take turns to send
+the tokens in between. A stream that waits longer for its turn sends more tokens in it.
 """
 
 import itertools
@@ -29,9 +29,10 @@ from headrace.runtime.triton.responder import Responder
 # round trip to the server's process.
 _CHECK_PERIOD_S = 0.1
 _CHECKED_AT_ONCE = 64
-_TURNS_AT_ONCE = 32
+
+_TURNS_AT_ONCE = 32  # streams that send their middle tokens before arrivals are looked at again
 _SENDERS = 4
-_FEWEST_SHARED = 3
+_FEWEST_SHARED = 3  # fewer responses are not worth waking the senders for
 
 
 class EngineModel:

@@ -217,12 +217,12 @@ async def test_engine_follows_a_guide_and_gives_log_probabilities_as_tensors(rep
         async for each in client.stub.ModelStreamInfer(iter([request]))
     ]
     await client.channel.close()
-    rows = [row for each in responses for row in logprobs.read_answer(each)]
+    rows = [row for each in responses for row in logprobs.answer_rows(each)]
     assert len([token for each in responses for token in tokens.read_tokens(each)]) == 6
     assert [len(row.top) for row in rows] == [2] * 6
     assert all(row.value <= row.top[0][1] < 0 for row in rows)
     assert responses[-1]["cum_log_probs"].values[0] == pytest.approx(sum(x.value for x in rows))
-    prompt_rows = [len(logprobs.read_prompt(each)) for each in responses]
+    prompt_rows = [len(list(logprobs.prompt_rows(each))) for each in responses]
     assert prompt_rows == [3] + [0] * (len(responses) - 1)
 
 
